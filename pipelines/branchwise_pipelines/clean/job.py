@@ -1,4 +1,4 @@
-"""Showing what can go, with the room that it takes, and then removing it."""
+"""Showing what can go, with the disk space that it takes, and then removing it."""
 
 import os
 import shutil
@@ -42,7 +42,7 @@ def _measure(folders: Iterable[tuple[Location, str]]) -> Iterator[StoredItem]:
         yield StoredItem(location=str(folder), bytes=size, reason=reason)
 
 
-def _about_run(info: Any) -> str:
+def _describe_run(info: Any) -> str:
     if not info:
         return "this registry does not know it, so another may have its version"
     began = datetime.fromtimestamp(info.start_time / 1000, UTC)
@@ -50,9 +50,9 @@ def _about_run(info: Any) -> str:
     return f"{info.run_name}; began {began:%Y-%m-%d %H:%M} UTC; {fate}"
 
 
-def _result(survey: Survey, unneeded: Sequence[Unneeded]) -> Cleaning:
+def _summarise(survey: Survey, unneeded: Sequence[Unneeded]) -> Cleaning:
     items = list(_measure((item.location, item.reason) for item in unneeded))
-    runs = [(folder, _about_run(survey.ownership.run_info(folder.name))) for folder in survey.unfinished]
+    runs = [(folder, _describe_run(survey.ownership.run_info(folder.name))) for folder in survey.unfinished]
     size = sum(item.bytes for item in items)
     return Cleaning(unneeded=items, unfinished=list(_measure(runs)), bytes=size, freed=False)
 
@@ -97,14 +97,14 @@ def clean(abandoned: Collection[str], is_confirmed: Callable[[Cleaning], bool]) 
     with hold_in_turn(marks.cleaning_lock(), _BUSY):
         survey = Survey(registry, abandoned)
         shown = survey.unneeded()
-        result = _result(survey, shown)
+        result = _summarise(survey, shown)
     if not is_confirmed(result):
         return result
     # A run may have begun while the question waited. One that begins from here on waits for the lock.
     with hold_in_turn(marks.cleaning_lock(), _BUSY) as check_lock:
         survey = Survey(registry, abandoned)
         unneeded = [item for item in survey.unneeded() if item in shown]
-        result = _result(survey, unneeded)
+        result = _summarise(survey, unneeded)
         freed = []
         # Runs go last, so that an interrupted `--abandon` can be repeated.
         for item in sorted(unneeded, key=lambda item: bool(item.run_id)):

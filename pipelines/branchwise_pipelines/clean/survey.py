@@ -32,7 +32,7 @@ class Unneeded:
     """If it is a run's own folder, that run."""
 
 
-def _folders(parent: Location) -> list[Location]:
+def _list_folders(parent: Location) -> list[Location]:
     return [parent / name for name in sorted(parent.names()) if not name.startswith(".")]
 
 
@@ -47,7 +47,7 @@ def _is_free(folder: Location) -> bool:
         return is_free
 
 
-def _letters(name: str) -> str:
+def _keep_alphanumerics(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9]", "", name)
 
 
@@ -66,7 +66,7 @@ class Survey:
         self._registry = registry
         self._entries = registry.entries()
         self._versions = {version.run_id: version for version in registry.versions()}
-        self._runs = {folder.name: folder for folder in _folders(storage() / "runs")}
+        self._runs = {folder.name: folder for folder in _list_folders(storage() / "runs")}
         self.ownership = Ownership(registry, self._entries)
         registered = {entry.run_id for entry in self._entries}
         without_version = [run_id for run_id in self._runs if run_id not in registered]
@@ -75,7 +75,7 @@ class Survey:
         self._abandoned = set(abandoned)
         self.unfinished = [self._runs[run_id] for run_id in without_version if run_id not in abandoned]
         # Starting a named run again must find it finished, and not train anew.
-        named = {_read_text(file) for file in _folders(storage() / "names")}
+        named = {_read_text(file) for file in _list_folders(storage() / "names")}
         self._finished = {
             run_id
             for run_id in self._runs.keys() & self._versions.keys() - named
@@ -86,7 +86,7 @@ class Survey:
         texts = [self._read_manifest(entry) for entry in self._entries if FORMAT_TAG in entry.tags]
         self._in_versions = "\n".join([*texts, *(str(entry.source) for entry in self._entries)])
         texts = [_read_text(self._runs[run_id] / "setup.json") for run_id in self._staying]
-        self._checkpoints = _folders(storage() / "checkpoints")
+        self._checkpoints = _list_folders(storage() / "checkpoints")
         texts += [
             _read_text(folder / MANIFEST) for folder in self._checkpoints if not self._is_abandoned(folder)
         ]
@@ -94,8 +94,8 @@ class Survey:
 
     def _check_may_abandon(self, run_id: str, without_version: list[str]) -> None:
         if run_id not in without_version:
-            mend = suggest(run_id, without_version, 5) if without_version else "There are none."
-            raise InputError(f"{run_id!r} is not a run without a version. {mend}")
+            hint = suggest(run_id, without_version, 5) if without_version else "There are none."
+            raise InputError(f"{run_id!r} is not a run without a version. {hint}")
         if not self.ownership.run_info(run_id):
             raise InputError(
                 f"The run {run_id} is another registry's, which may have its version. Abandon it with the "
@@ -128,17 +128,17 @@ class Survey:
         return any(run_id in checkpoint.name for run_id in self._abandoned)
 
     def unneeded(self) -> list[Unneeded]:
-        found = [*self._old_runs(), *self._spare_checkpoints(), *self._datasets(), *self._deleted_versions()]
-        found += [*self._downloads(), *self._conversions()]
+        found = [*self._find_old_runs(), *self._find_spare_checkpoints(), *self._find_datasets()]
+        found += [*self._find_deleted_versions(), *self._find_downloads(), *self._find_conversions()]
         return [item for item in found if _is_free(item.location)]
 
-    def _old_runs(self) -> Iterator[Unneeded]:
+    def _find_old_runs(self) -> Iterator[Unneeded]:
         for run_id in sorted(self._finished | self._abandoned):
             version = self._versions.get(run_id)
             reason = f"the finished run of {version.uri}" if version else "an abandoned run"
             yield Unneeded(self._runs[run_id], reason, run_id)
 
-    def _spare_checkpoints(self) -> Iterator[Unneeded]:
+    def _find_spare_checkpoints(self) -> Iterator[Unneeded]:
         """Any other checkpoint may be the only copy of a model."""
         for folder in self._checkpoints:
             run_id = next(iter(RUN_ID.findall(folder.name)[-1:]), "")
@@ -161,19 +161,20 @@ class Survey:
             return False
         return True
 
-    def _datasets(self) -> Iterator[Unneeded]:
-        for folder in _folders(storage() / "datasets"):
+    def _find_datasets(self) -> Iterator[Unneeded]:
+        for folder in _list_folders(storage() / "datasets"):
             name = marks.DATASET.fullmatch(folder.name)
             if not name or marks.is_named(folder.name, self._named) or name["model"] in self._ingesting:
                 continue
             if self.ownership.may_free_dataset(folder.name, name["model"]):
                 yield Unneeded(folder, "a data set that no version or run has trained on")
 
-    def _deleted_versions(self) -> Iterator[Unneeded]:
-        in_use = {entry.run_id for entry in self._entries} | self._staying
+    def _find_deleted_versions(self) -> Iterator[Unneeded]:
+        live_runs = {entry.run_id for entry in self._entries} | self._staying
         for folder in sorted((home() / embedded.ARTIFACTS).glob("*/*/artifacts/checkpoint")):
             run_id = folder.parents[1].name
-            if run_id not in in_use and f"{run_id}/artifacts" not in self._named and self._has_ended(run_id):
+            is_needed = run_id in live_runs or f"{run_id}/artifacts" in self._named
+            if not is_needed and self._has_ended(run_id):
                 yield Unneeded(Location(str(folder)), "the files of a deleted version")
 
     def _has_ended(self, run_id: str) -> bool:
@@ -181,7 +182,7 @@ class Survey:
         info = self.ownership.run_info(run_id)
         return bool(info) and info.status != "RUNNING"
 
-    def _may_be_served(self) -> set[str]:
+    def _list_servable(self) -> set[str]:
         """Returns the versions that an alias, a rollback or a canary would load."""
         numbers = set()
         for name in {version.name for version in self._versions.values()}:
@@ -192,13 +193,13 @@ class Survey:
                 numbers.add(str(VersionRef(name, number or 0)))
         return numbers
 
-    def _downloads(self) -> Iterator[Unneeded]:
+    def _find_downloads(self) -> Iterator[Unneeded]:
         downloads = home() / "downloads"
         by_key = {download_key(version.source): version for version in self._versions.values()}
-        served = self._may_be_served()
+        served = self._list_servable()
         # A machine works from these without asking the store, so they are more than a cache.
         lasting = {link.resolve().name for link in downloads.glob("*.link")}
-        for folder in _folders(Location(str(downloads))):
+        for folder in _list_folders(Location(str(downloads))):
             version = by_key.get(folder.name)
             if folder.name in self._named or folder.name in lasting:
                 continue
@@ -210,16 +211,17 @@ class Survey:
             elif _STORES_COPY.fullmatch(folder.name) and not self.unfinished:
                 yield Unneeded(folder, "a download from a store")
 
-    def _conversions(self) -> Iterator[Unneeded]:
+    def _find_conversions(self) -> Iterator[Unneeded]:
         """Of a model that something names, the latest conversion stays. Any other is made again if needed."""
-        sources = list(map(_letters, _IMPORTED_MODEL.findall(self._named)))
+        sources = list(map(_keep_alphanumerics, _IMPORTED_MODEL.findall(self._named)))
         folders = [path for path in (home() / "downloads").glob("converted-*") if path.is_dir()]
         kept = set()
         for folder in sorted(folders, key=lambda path: -path.stat().st_mtime_ns):
             with suppress(InputError):  # a damaged one goes
                 manifest = Manifest.read(folder)
                 model = (manifest.name, manifest.spec.backbone.name)
-                if model not in kept and any(_letters(manifest.name) in source for source in sources):
+                is_named = any(_keep_alphanumerics(manifest.name) in source for source in sources)
+                if is_named and model not in kept:
                     kept.add(model)
                     continue
             if folder.name not in self._named:

@@ -22,7 +22,7 @@ from branchwise.storage.location import STORAGE_VARIABLE, Location, is_uri, refu
 from branchwise_pipelines.decision_log.source import LoggedDecisions
 from branchwise_pipelines.recipe.functions import UserFunction
 from branchwise_pipelines.recipe.schema import Recipe
-from branchwise_pipelines.tables.files import list_files
+from branchwise_pipelines.tables.files import is_absolute, list_files
 from branchwise_pipelines.tables.inputs import detect_format
 
 logger = logging.getLogger(__name__)
@@ -158,7 +158,7 @@ class JobBundle:
             if source.dataset:
                 continue
             for location in chain.from_iterable(source.files.values()):
-                if is_uri(location) or (is_uri(root) and not location.startswith(("/", "~"))):
+                if is_uri(location) or (is_uri(root) and not is_absolute(location)):
                     continue
                 files = list_files(root, location, any_suffix=bool(source.format))
                 matched[number, location] = [Path(file.path) for file in files]

@@ -78,7 +78,7 @@ def read_chunks(
 
 
 def actor_pool(actors: int | None, asker: str = "--actors") -> dict[str, Any]:
-    """Returns Ray Data's options for a pool of actors that each hold a model, once there is room."""
+    """Returns Ray Data's options for a pool of actors that each hold a model, once there is capacity."""
     capacity = Capacity.of_cluster("training")
     min_actors, sizing = capacity.scoring_actors(actors)
     capacity.wait_for_slots(min_actors, sizing.each, asker)

@@ -54,7 +54,7 @@ ALL_TIME = Window()
 
 
 def read_files(files: Sequence[Location]) -> Iterator[list[tuple[str, bytes]]]:
-    """Yields each file's lines, after their request ids."""
+    """Yields each file's lines, as pairs of a request id and its line."""
     with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
         for start in range(0, len(files), FILES_AT_ONCE):
             yield from pool.map(lambda file: list(read_lines(file)), files[start : start + FILES_AT_ONCE])

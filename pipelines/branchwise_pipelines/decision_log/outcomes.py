@@ -25,7 +25,7 @@ NEEDS_A_LABEL = "the action stood for no one answer, so only a label says what w
 MIN_NEW_OPTION_REQUESTS = 5
 MAX_NAMED = 5
 MAX_EXAMPLES = 20
-_MENDS = {
+_REMEDIES = {
     NO_DECISION: "Check their ids, `serve --decisions-share` and the log's retention.",
     NO_QUESTION: "Send them again with the question's id, as with `branchwise feedback add`.",
     NO_ANSWER: "Send them again with a label from the menu, as with `branchwise feedback add`. A Choice "
@@ -77,7 +77,9 @@ class Case:
 
     def labelled_questions(self) -> dict[str, dict[str, Any]]:
         """Returns the settled questions, in the current version's names wherever those can say the same."""
-        questions = {name: _label(self.decision.answers[name], known) for name, known in self.known.items()}
+        questions = {
+            name: _label_question(self.decision.answers[name], known) for name, known in self.known.items()
+        }
         for name in self.renamed.keys() & questions.keys():
             if conformed := conform_question(LabelledChoice(**questions[name]), self.renamed[name]):
                 questions[name] = conformed.model_dump(exclude_none=True)
@@ -114,7 +116,7 @@ class OutcomeCounts:
     off_menu: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How many requests have each label that could be a new option, by content hash and label."""
     choices: dict[str, tuple[str, str, Choice]] = field(default_factory=dict)
-    """By content hash, each Choice that has an outcome, after the model that answered it and its id."""
+    """By content hash, the model, the id and the question of each Choice that has an outcome."""
 
     def warn_of_unmatched(self) -> None:
         for reason, count in self.summary()["unmatched"].items():
@@ -123,7 +125,7 @@ class OutcomeCounts:
             logger.warning(
                 "Warning: outcomes that cannot be used: %s, such as that of %s, with the %s %s. "
                 "The reason: %s. %s",
-                *(f"{count:,}", self.first_unmatched[reason], key, named, reason, _MENDS[reason]),
+                *(f"{count:,}", self.first_unmatched[reason], key, named, reason, _REMEDIES[reason]),
             )
 
     def refuse(self, outcome: Received, reason: str) -> None:
@@ -152,7 +154,7 @@ def name_commonest(counts: Counter[str]) -> str:
     return named + (f" and {len(counts) - MAX_NAMED:,} more" if len(counts) > MAX_NAMED else "")
 
 
-def _label(answer: LoggedAnswer, known: KnownOutcome) -> dict[str, Any]:
+def _label_question(answer: LoggedAnswer, known: KnownOutcome) -> dict[str, Any]:
     question = answer.question.model_dump()
     if known.label is None:
         verdict = {"action": answer.acted_on, "outcome": float(bool(known.was_right))}
@@ -247,7 +249,7 @@ def _settle(outcomes: Sequence[Received], answer: LoggedAnswer, counts: OutcomeC
     standing = None
     seen: set[tuple[KnownOutcome, int]] = set()
     outcomes = sorted(outcomes, key=lambda outcome: outcome.revision)
-    labels = {(each.label, each.revision): each.label for each in outcomes if each.label is not None}
+    labels = {(sent.label, sent.revision): sent.label for sent in outcomes if sent.label is not None}
     latest = next(reversed(labels.values()), None)
     is_off_menu = latest is not None and find_answer(latest, answer) is None
     if is_off_menu and _could_be_an_option(latest, answer):

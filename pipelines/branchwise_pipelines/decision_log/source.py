@@ -1,4 +1,4 @@
-"""A decision log as a source: each outcome is a label, and each other answer that is sound a teacher's."""
+"""A decision log as a source: outcomes are labels, and the other sound answers are a teacher's."""
 
 import hashlib
 import logging
@@ -17,10 +17,11 @@ from branchwise.formats.decision_log import DecisionLog
 from branchwise.rows.columns import cell, get_text
 from branchwise.rows.row import Row, Wanted
 from branchwise.rows.source import Source
-from branchwise.storage.location import Location, is_uri
+from branchwise.storage.location import Location
 from branchwise_pipelines.decision_log.answers import TOO_RARE, AnswerScreen
 from branchwise_pipelines.decision_log.join import LogReader
 from branchwise_pipelines.decision_log.outcomes import Case, NewOptions, OutcomeCounts, name_commonest
+from branchwise_pipelines.tables.files import is_absolute
 from branchwise_pipelines.tables.inputs import Input
 
 # Marks a row that was escalated. Those are the hard ones, so they would make any held-out figure too low.
@@ -60,8 +61,7 @@ class LoggedDecisions:
         start_from: str | None = None,
         label_map: Mapping[str, Mapping[str, str]] | None = None,
     ) -> Self:
-        stands_alone = is_uri(location) or location.startswith(("/", "~"))
-        folder = location if stands_alone else str(Location.at(root) / posixpath.normpath(location))
+        folder = location if is_absolute(location) else str(Location.at(root) / posixpath.normpath(location))
         return cls(location.partition("?")[0], DecisionLog.open(folder), inputs, start_from, label_map or {})
 
     @cached_property

@@ -55,7 +55,7 @@ def is_rare(times_asked: int, num_questions: int) -> bool:
     return times_asked < MIN_PROFILED and num_questions > MAX_LISTED
 
 
-def _verdict(answer: LoggedAnswer, top: str, known: KnownOutcome | None) -> tuple[bool, float]:
+def _judge_top(answer: LoggedAnswer, top: str, known: KnownOutcome | None) -> tuple[bool, float]:
     """Returns whether the top answer was right, and the weight of that verdict.
 
     Under exploration only the top answer's own turns count, so the kind of outcome cannot bias it.
@@ -73,7 +73,7 @@ def observe(cases: Iterable[Case]) -> Iterator[LiveAnswer]:
         for name, answer in case.decision.answers.items():
             top = answer.top
             asked = decision.time, decision.model, name, answer.content_hash, answer.question.type
-            verdict = _verdict(answer, top, case.known.get(name))
+            verdict = _judge_top(answer, top, case.known.get(name))
             yield LiveAnswer(*asked, top, max(answer.probabilities), bool(decision.warnings), *verdict)
 
 
@@ -102,7 +102,7 @@ def _measure(rows: Sequence[LiveAnswer]) -> LivePeriod:
     return period
 
 
-def _signals(
+def _find_drift(
     rows: Sequence[LiveAnswer], period: LivePeriod, usual: AnswerProfile, flagged: float
 ) -> list[str]:
     count = sum(usual.confidence)
@@ -117,7 +117,7 @@ def _signals(
     return [name for name, is_raised in signals.items() if is_raised]
 
 
-def _question(
+def _summarise_question(
     name: str, rows: list[LiveAnswer], usual: AnswerProfile | None, flagged: float, max_periods: int
 ) -> LiveQuestion:
     """`flagged` is the share of states that the guard was fitted to flag."""
@@ -126,7 +126,7 @@ def _question(
     parts = [rows[number * len(rows) // count : (number + 1) * len(rows) // count] for number in range(count)]
     periods = list(map(_measure, parts))
     for part, period in zip(parts, periods, strict=True):
-        period.drift = _signals(part, period, usual, flagged) if usual else None
+        period.drift = _find_drift(part, period, usual, flagged) if usual else None
     # Outcomes come late, so the latest period that says anything of accuracy may not be the last.
     judged = next((period for period in reversed(periods) if period.judged >= MIN_JUDGED), periods[-1])
     lagging = [signal for signal in judged.drift or () if signal == "accuracy"]
@@ -174,7 +174,7 @@ def summarise(observed: Iterable[LiveAnswer], max_periods: int) -> list[LiveQues
     summaries = []
     for (model, key, name), rows in groups.items():
         profiles, flagged = fetch_profiles(model)
-        summaries.append(_question(name, rows, profiles.get(key), flagged, max_periods))
+        summaries.append(_summarise_question(name, rows, profiles.get(key), flagged, max_periods))
     return sorted(summaries, key=lambda summary: (summary.question, summary.start, summary.model))
 
 

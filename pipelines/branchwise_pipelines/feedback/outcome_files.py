@@ -49,7 +49,7 @@ def _parse_overrides(overrides: Sequence[str]) -> tuple[Layout, dict[str, str]]:
     return validated(Layout, keys), renamed
 
 
-def _by_our_names(values: Values, renamed: Mapping[str, str]) -> Values:
+def _select_columns(values: Values, renamed: Mapping[str, str]) -> Values:
     """Finds our columns with or without their underscores."""
     cells = {name: cell(values, column) for name, column in renamed.items()}
     for name in COLUMNS:
@@ -67,7 +67,7 @@ def _by_our_names(values: Values, renamed: Mapping[str, str]) -> Values:
     return cells
 
 
-def _outcome(values: Values, question: str | None) -> Outcome | None:
+def _parse_outcome(values: Values, question: str | None) -> Outcome | None:
     given = {name: value for name, value in values.items() if not is_blank(value)}
     given["request_id"] = request_id(values["request_id"])
     if not given.keys() & {"label", "was_right"}:
@@ -105,8 +105,8 @@ def read_outcomes(location: str, overrides: Sequence[str], question: str | None)
             with error_prefix(f"{file.name}, line {row.line}"):
                 if row.fault:
                     raise InputError(row.fault)
-                values = _by_our_names(row.values, renamed)
-                if outcome := _outcome(values, question):
+                values = _select_columns(row.values, renamed)
+                if outcome := _parse_outcome(values, question):
                     outcomes.append(outcome)
                 else:
                     blank += 1

@@ -158,7 +158,8 @@ class EntryMaker:
         self.reviews = read_reviews(recipe)
         self._renames = recipe.label_map
         self.mappers = [Mapper(recipe, source) for source in recipe.sources]
-        self._are_plain = [not (recipe.redact or self.reviews) and _is_plain(each) for each in recipe.sources]
+        alters_records = recipe.redact or self.reviews
+        self._are_plain = [not alters_records and _is_plain(source) for source in recipe.sources]
         self._precedents: dict[tuple[int, Split], dict[str | None, _Precedent]] = defaultdict(dict)
         self._filled = [
             {part.split for part in inputs if part.source == number} for number in range(len(self.mappers))
@@ -168,24 +169,26 @@ class EntryMaker:
         part = self._inputs[index]
         mapper = self.mappers[part.source]
         mapper.observations.clear()
-        place = {"source": part.source, "file": part.name, "file_index": index}
+        origin = {"source": part.source, "file": part.name, "file_index": index}
         for row in rows:
             known = len(mapper.observations)
-            entry: RowEntry = dict(place, line=row.line)
+            entry: RowEntry = dict(origin, line=row.line)
             try:
                 entry["is_erased"] = self._erasures.covers(row.values, part.name)
                 values = None if entry["is_erased"] else mapper.values(row)
                 if values is None:
                     entry["fate"] = "filtered"
                 else:
-                    entry |= self._kept(part, mapper, row, values, measure)
+                    entry |= self._make_entry(part, mapper, row, values, measure)
             except InputError as error:
                 entry |= {"fate": "rejected", "reason": mapper.reason(error, row)}
             has_new = len(mapper.observations) > known
             entry["observations"] = json.dumps(list(mapper.observations)) if has_new else None
             yield entry
 
-    def _kept(self, part: Input, mapper: Mapper, row: Row, values: Values, measure: Measure) -> RowEntry:
+    def _make_entry(
+        self, part: Input, mapper: Mapper, row: Row, values: Values, measure: Measure
+    ) -> RowEntry:
         key = mapper.find_answer_key(values)
         request_id = row.values.get("x_request_id")
         may_be_like_others = self._are_plain[part.source] and request_id is None

@@ -137,7 +137,7 @@ def _ingest(
         logger.info("Ingesting %s%s", names, ", ..." if len(inputs) > 4 else "")
         resolved = resolve_options(recipe, inputs)
         entries = make_entries(resolved, inputs, spec, tokenizer)
-        return resolved, stratified(entries) if recipe.splits.stratify else entries
+        return resolved, stratify(entries) if recipe.splits.stratify else entries
 
     def write(entries: Sequence[Any], scratch: Path) -> RowCounts:
         tally = write_splits(entries, scratch)
@@ -197,7 +197,7 @@ def _check(tally: RowCounts, recipe: Recipe, scratch: Path, kept_rejects: Locati
     reviews = read_reviews(recipe)
     if not tally.review_faults:  # whose rows, and so whose questions, were not counted
         check_columns(reviews, tally.questions.union(*(source.questions for source in recipe.sources)))
-    tally.check_the_rest(recipe)
+    tally.check_usable(recipe)
     check_all_found(reviews, tally.reviewed, recipe.tolerated_rejects)
     if unknown_tasks := set(recipe.splits.held_out_tasks or ()) - tally.tasks:
         task = unknown_tasks.pop()
@@ -305,7 +305,7 @@ def make_entries(
     return datasets
 
 
-def stratified(datasets: Sequence[Any]) -> list[Any]:
+def stratify(datasets: Sequence[Any]) -> list[Any]:
     """Returns the entries with new splits for those that a hash had placed."""
     dealt = combine(strata.deal, datasets, strata.COLUMNS)
 

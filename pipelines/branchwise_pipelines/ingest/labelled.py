@@ -20,7 +20,7 @@ from branchwise.rows.row import Wanted
 from branchwise.rows.source import Layout, Source
 from branchwise.storage.location import Location
 from branchwise_pipelines.ingest.preview import kept_entries
-from branchwise_pipelines.ingest.questions import choose_questions, keeping
+from branchwise_pipelines.ingest.questions import choose_questions, keep_source_keys
 from branchwise_pipelines.ingest.renaming import rename_records
 from branchwise_pipelines.recipe.load import apply_override
 from branchwise_pipelines.recipe.renames import apply_taxonomy
@@ -82,28 +82,29 @@ def mapped_rows(
     file = list_files(".", data, any_suffix="format" in layout)[0]
     if _holds_records(file, validated(Layout, layout)):
         source = validated(Source, {"files": data, **layout})
-        return _mapped(data, adapt(Recipe(name=DEFAULT_TASK, sources=[source], tolerated_rejects=0)), model)
+        return _map_rows(data, adapt(Recipe(name=DEFAULT_TASK, sources=[source], tolerated_rejects=0)), model)
 
     resolved = fetch_model(model)
     trained = read_trained_recipe(resolved.checkpoint)
     if given:
         chosen = choose_questions(given, trained, task, overrides, False)
-        return _mapped(data, adapt(_fit_recipe(data, chosen)), resolved.uri)
+        return _map_rows(data, adapt(_fit_recipe(data, chosen)), resolved.uri)
     if not (trained and any(source.questions or source.function for source in trained.sources)):
         raise InputError(
             f"{data} is not labelled records, and {resolved.uri} keeps no recipe that would read it. Make "
             "records with `branchwise ingest RECIPE --out DIR`, and give that folder. `review` also takes "
             "--recipe."
         )
-    plain = choose_questions(None, keeping(trained, ASKING_KEYS | LABELLING_KEYS), task, overrides, False)
+    without_layout = keep_source_keys(trained, ASKING_KEYS | LABELLING_KEYS)
+    plain = choose_questions(None, without_layout, task, overrides, False)
     try:
-        return _mapped(data, adapt(_fit_recipe(data, plain)), resolved.uri)
+        return _map_rows(data, adapt(_fit_recipe(data, plain)), resolved.uri)
     except InputError:
         # It may be laid out as the training files were: with no header, say, or in another encoding.
         as_trained = choose_questions(None, trained, task, overrides, False)
         with suppress(InputError):
             if as_trained != plain:
-                return _mapped(data, adapt(_fit_recipe(data, as_trained)), resolved.uri)
+                return _map_rows(data, adapt(_fit_recipe(data, as_trained)), resolved.uri)
         raise
 
 
@@ -149,7 +150,7 @@ def _fit_recipe(data: str, recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"sources": [source]})
 
 
-def _mapped(data: str, recipe: Recipe, model: str) -> MappedRows:
+def _map_rows(data: str, recipe: Recipe, model: str) -> MappedRows:
     # A long state is measured with the model's own tokenizer.
     ref = parse_ref(model)
     origin = {"backbone": ref.backbone} if isinstance(ref, BaseRef) else {"start_from": model}

@@ -73,7 +73,7 @@ def kept_entries(recipe: Recipe, count: int | None = None) -> list[RowEntry]:
             rejects.append(describe_drop(entry))
     else:
         tally.check_rejects(recipe)
-        tally.check_the_rest(recipe)
+        tally.check_usable(recipe)
     tally.warn()
     for reject in rejects[:_WARNINGS]:
         logger.warning("Rejected: %s", reject)

@@ -39,7 +39,7 @@ def _with_options(recipe: Recipe, source: Source, trained: Recipe | None) -> Sou
     return resolve_here(alone, list_inputs(alone)).sources[0]
 
 
-def keeping(recipe: Recipe, keys: set[str]) -> Recipe:
+def keep_source_keys(recipe: Recipe, keys: set[str]) -> Recipe:
     """Returns a copy of the recipe whose sources have only those keys."""
     sources = [validated(Source, source.model_dump(include=keys)) for source in recipe.sources]
     return recipe.model_copy(update={"sources": sources})

@@ -69,7 +69,7 @@ class Review:
     """The state as the sheet has it, which a spreadsheet may have changed."""
 
     def match(self, record: Record) -> list[tuple[str, FilledCell]]:
-        """Returns the cells that answer the record's questions, each after its question's id."""
+        """Returns the cells that answer the record's questions, as pairs of a question's id and a cell."""
         return [(name, cell) for cell in self.answers for name in _match_title(cell.column, record.questions)]
 
     def apply(self, record: Record, renames: Renames) -> None:
@@ -80,7 +80,7 @@ class Review:
             in_the_row = [cell for other, cell in matches if other == name and cell.place == filled.place]
             with error_prefix(filled.place):
                 renamed = renames.get(name, {})
-                label, *others = {_label(question, name, cell.value, renamed) for cell in in_the_row}
+                label, *others = {_parse_label(question, name, cell.value, renamed) for cell in in_the_row}
                 if others:
                     titles = " and ".join(repr(cell.column) for cell in in_the_row)
                     raise InputError(f"the columns {titles} answer {name!r} differently. Keep one.")
@@ -94,7 +94,7 @@ def _match_title(title: str, names: Collection[str]) -> list[str]:
     return exact or [name for name in names if loosely(name) == loosely(title)]
 
 
-def _label(question: LabelledQuestion, name: str, value: Any, renamed: Mapping[str, str]) -> Any:
+def _parse_label(question: LabelledQuestion, name: str, value: Any, renamed: Mapping[str, str]) -> Any:
     asked = question.model_dump(include={"type", "instructions", "criteria"}, exclude_none=True)
     seen: Observations = set()
     retired = {old: new for old, new in renamed.items() if old not in question.outcomes}
@@ -166,7 +166,7 @@ def _find_answer_columns(
     return answering + [title for title in added if any(is_mostly_from(menu, title) for menu in menus)]
 
 
-def _filled_rows(sheet: Input, questions: Mapping[str, QuestionMapping]) -> Iterator[tuple[int, Review]]:
+def _read_filled_rows(sheet: Input, questions: Mapping[str, QuestionMapping]) -> Iterator[tuple[int, Review]]:
     rows = []
     filled: dict[str, list[Any]] = {}
     for row in sheet.rows():
@@ -204,7 +204,7 @@ def read_reviews(recipe: Recipe) -> dict[int, Review]:
     reviews: dict[int, Review] = {}
     for sheet in sheet_inputs(recipe):
         try:
-            rows = list(_filled_rows(sheet, questions))
+            rows = list(_read_filled_rows(sheet, questions))
         except InputError as error:
             message = str(error).replace("the source's `encoding`", "the sheet's `encoding`")
             raise InputError(message) from None

@@ -7,7 +7,7 @@ from branchwise_pipelines.decision_log.source import LoggedDecisions
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.tables.files import DataFile, list_files
 from branchwise_pipelines.tables.hub import hub_splits
-from branchwise_pipelines.tables.inputs import Input, Origin, detect_format, in_classes
+from branchwise_pipelines.tables.inputs import Input, Origin, detect_format, keep_labelled_files
 
 
 def list_inputs(recipe: Recipe) -> list[Input]:
@@ -38,7 +38,7 @@ def list_inputs(recipe: Recipe) -> list[Input]:
                         except InputError as error:
                             raise InputError(f"{error} Check `files`, or set data_root=FOLDER.") from None
                         if detect_format(files[0], source) == "text" and not recipe.has_unanswered_rows:
-                            files = in_classes(files)
+                            files = keep_labelled_files(files)
                         origins |= {(split, file.path): file for file in files}
         for (split, _), origin in origins.items():
             is_table = isinstance(origin, DataFile) and detect_format(origin, source) in ("csv", "excel")

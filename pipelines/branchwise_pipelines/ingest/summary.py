@@ -130,7 +130,8 @@ class RowCounts:
             for caution in islice(find_warnings(observations), _EXAMPLES):
                 logger.warning("Warning: in sources.%d, %s", number, caution)
 
-    def check_the_rest(self, recipe: Recipe) -> None:
+    def check_usable(self, recipe: Recipe) -> None:
+        """Refuses faulty review answers, a column that may have been misread, and data with no rows left."""
         if faults := sorted(self.review_faults):
             examples = "".join(f"\n  {fault}" for fault in faults[:_MAX_REVIEW_FAULTS])
             raise InputError(f"Mend {len(faults):,} of the review sheets' answers:{examples}")

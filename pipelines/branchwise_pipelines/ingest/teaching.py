@@ -43,24 +43,24 @@ class TaughtEntries(NamedTuple):
     """Changes with what the recipe's teacher said."""
 
 
-def _blocks(datasets: Sequence[Any]) -> Iterator[list[RowEntry]]:
+def _read_blocks(datasets: Sequence[Any]) -> Iterator[list[RowEntry]]:
     return (ray.get(block).to_pylist() for data in datasets for block in data.to_arrow_refs())
 
 
-def _kept(datasets: Sequence[Any]) -> Iterator[RowEntry]:
-    return (entry for block in _blocks(datasets) for entry in block if entry["fate"] == "kept")
+def _list_kept(datasets: Sequence[Any]) -> Iterator[RowEntry]:
+    return (entry for block in _read_blocks(datasets) for entry in block if entry["fate"] == "kept")
 
 
-def _record(entry: RowEntry) -> Record:
+def _parse_record(entry: RowEntry) -> Record:
     return Record.model_validate_json(entry["record"])
 
 
-def _with_only(record: Record, names: Sequence[str]) -> Record:
+def _keep_questions(record: Record, names: Sequence[str]) -> Record:
     return record.model_copy(update={"questions": {name: record.questions[name] for name in names}})
 
 
-def _real_only(record: Record) -> Record:
-    return _with_only(record, [name for name, each in record.questions.items() if each.has_real_label])
+def _keep_real_labels(record: Record) -> Record:
+    return _keep_questions(record, [name for name, asked in record.questions.items() if asked.has_real_label])
 
 
 def _is_all_taught(record: Record) -> bool:
@@ -79,14 +79,14 @@ class _Teaching:
         self._warnings: dict[str, set[str]] = defaultdict(set)
         self._guessed: Counter[str] = Counter()
 
-        taught_states = {entry["state_hash"] for entry in _kept(datasets) if entry["is_taught"]}
+        taught_states = {entry["state_hash"] for entry in _list_kept(datasets) if entry["is_taught"]}
         in_training: Counter[bool] = Counter()
-        for entry in _kept(datasets):
-            record = _record(entry) if entry["state_hash"] in taught_states else None
+        for entry in _list_kept(datasets):
+            record = _parse_record(entry) if entry["state_hash"] in taught_states else None
             if entry["split"] == _TRAIN:
                 in_training[bool(record and _is_all_taught(record))] += 1
             if record:
-                real = _real_only(record).questions.values()
+                real = _keep_real_labels(record).questions.values()
                 self._real |= {(entry["state_hash"], content_key(question)): question for question in real}
         self._weight = 1.0
         if in_training[True] and in_training[False]:
@@ -95,9 +95,9 @@ class _Teaching:
             self._weight = teacher.settings.weight or self._weight
             self._ask(teacher, datasets)
 
-    def _outranked(self, entry: RowEntry) -> Record:
+    def _apply_real_labels(self, entry: RowEntry) -> Record:
         """Returns the entry's record, with the real labels that other rows have for its state."""
-        record = _record(entry)
+        record = _parse_record(entry)
         for name, question in record.questions.items():
             if question.taught_by and (real := self._real.get((entry["state_hash"], content_key(question)))):
                 answer = {"label": real.label, "target": real.target, "taught_by": None}
@@ -105,9 +105,9 @@ class _Teaching:
         return record
 
     def _ask(self, teacher: Answerer, datasets: Sequence[Any]) -> None:
-        records = (self._outranked(entry) for entry in _kept(datasets) if entry["is_taught"])
+        records = (self._apply_real_labels(entry) for entry in _list_kept(datasets) if entry["is_taught"])
         unanswered = [
-            _with_only(record, names)
+            _keep_questions(record, names)
             for record in records
             if (names := [name for name, question in record.questions.items() if question.is_unanswered])
         ]
@@ -121,7 +121,7 @@ class _Teaching:
     def answered(self, entry: RowEntry) -> RowEntry:
         if not (entry["fate"] == "kept" and entry["is_taught"]):
             return entry
-        record = self._outranked(entry)
+        record = self._apply_real_labels(entry)
         dropped = entry | dict.fromkeys(("split", "record"))
         for name, question in list(record.questions.items()):
             if not question.is_unanswered:
@@ -171,11 +171,11 @@ class _Teaching:
 
 def _pick_calibration(datasets: Sequence[Any]) -> list[Record]:
     """Returns records with only their real labels: those of the calibration split, and then of `train`."""
-    usable = (entry for entry in _kept(datasets) if entry["split"] in (_CALIBRATION, _TRAIN))
+    usable = (entry for entry in _list_kept(datasets) if entry["split"] in (_CALIBRATION, _TRAIN))
     real = (
         (entry["split"] == _TRAIN, entry["state_hash"], record)
         for entry in usable
-        if (record := _real_only(_record(entry))).questions
+        if (record := _keep_real_labels(_parse_record(entry))).questions
     )
     records = [record for *_, record in heapq.nsmallest(MAX_TO_CALIBRATE, real, key=lambda entry: entry[:2])]
     return records if sum(len(record.questions) for record in records) >= MIN_REAL_LABELS else []
@@ -183,7 +183,7 @@ def _pick_calibration(datasets: Sequence[Any]) -> list[Record]:
 
 def teach(datasets: Sequence[Any], recipe: Recipe, teacher: Answerer | None) -> TaughtEntries:
     teaching = _Teaching(datasets, recipe, teacher)
-    blocks = (as_table(map(teaching.answered, block)) for block in _blocks(datasets) if block)
+    blocks = (as_table(map(teaching.answered, block)) for block in _read_blocks(datasets) if block)
     entries: Any
     if all(isinstance(data, SmallData) for data in datasets):
         entries = SmallData(list(blocks))
@@ -191,7 +191,7 @@ def teach(datasets: Sequence[Any], recipe: Recipe, teacher: Answerer | None) -> 
         entries = ray.data.from_arrow_refs(list(map(ray.put, blocks)))
         entries.context.execution_options.preserve_order = True  # so that rejects are listed in order
     if guesses := teaching.describe_guesses():
-        if not any(_kept([entries])):
+        if not any(_list_kept([entries])):
             raise InputError(f"There are no rows to use. {guesses}")
         logger.warning("Warning: %s", guesses)
     return TaughtEntries([entries], dict(teaching.taught), teaching.digest())

@@ -14,7 +14,7 @@ _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.ge
 _PRODUCT = ("branchwise", "branchwise_pipelines", "branchwise_serve", "branchwise_cli")
 
 
-def _imported_names(code: bytes, package: str | None) -> Iterator[str]:
+def _list_imports(code: bytes, package: str | None) -> Iterator[str]:
     """Yields every name that may be a module, also from imports inside functions."""
     with suppress(SyntaxError, ValueError):  # importing it reports that
         for node in ast.walk(ast.parse(code)):
@@ -32,7 +32,7 @@ def _imported_names(code: bytes, package: str | None) -> Iterator[str]:
                     yield name
 
 
-def _local_specs(name: str, folder: Path) -> Iterator[tuple[str, ModuleSpec]]:
+def _find_local_specs(name: str, folder: Path) -> Iterator[tuple[str, ModuleSpec]]:
     """Yields `a`, `a.b` and `a.b.c` for `a.b.c`, as far as they are modules of the user's own."""
     parts = name.split(".")
     if not parts[0] or parts[0] in (*_PRODUCT, "__main__"):
@@ -53,11 +53,11 @@ def _local_specs(name: str, folder: Path) -> Iterator[tuple[str, ModuleSpec]]:
 def find_local_modules(code: bytes, module: str | None, folder: Path) -> dict[str, bytes]:
     """Returns the code, by name, of `module` and what `code` imports, directly or not, unless installed."""
     found: dict[str, bytes] = {}
-    pending = [*_imported_names(code, None), *filter(None, [module])]
+    pending = [*_list_imports(code, None), *filter(None, [module])]
     while pending:
-        for name, spec in _local_specs(pending.pop(), folder):
+        for name, spec in _find_local_specs(pending.pop(), folder):
             if name not in found and spec.origin and spec.has_location:
                 found[name] = Path(spec.origin).read_bytes()
                 is_package = spec.submodule_search_locations is not None
-                pending += _imported_names(found[name], name if is_package else name.rpartition(".")[0])
+                pending += _list_imports(found[name], name if is_package else name.rpartition(".")[0])
     return found

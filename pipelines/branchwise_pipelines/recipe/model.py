@@ -20,9 +20,9 @@ def describe_model(recipe: Recipe, parent: ResolvedModel | None = None) -> tuple
     if recipe.start_from:
         parent = parent or fetch_model(recipe.start_from)
         tuned = parent.tuned_backbone()
-        spec, tokenizer = _continued(recipe, parent)
+        spec, tokenizer = _describe_continued(recipe, parent)
     else:
-        spec, tokenizer = _new(recipe)
+        spec, tokenizer = _describe_new(recipe)
     is_given = "redact" in recipe.model_fields_set
     spec.redact = dict(parent.redaction if parent and not is_given else recipe.redact)
     if recipe.layers:
@@ -50,7 +50,7 @@ def describe_blend(
     return BlendSpec(layers=sorted({0, depth // 3, 2 * depth // 3}), columns=columns)
 
 
-def _new(recipe: Recipe) -> tuple[ModelSpec, SafeTokenizer]:
+def _describe_new(recipe: Recipe) -> tuple[ModelSpec, SafeTokenizer]:
     readouts = Readouts(**recipe.readouts.model_dump(exclude={"set_attention"}))
     spec, tokenizer = describe_backbone(recipe.backbone, readouts, recipe.schema_first_from, recipe.layout)
     spec.set_attention = spec.readouts.choice == "leaf" and recipe.readouts.set_attention
@@ -65,7 +65,7 @@ def _new(recipe: Recipe) -> tuple[ModelSpec, SafeTokenizer]:
     return spec, tokenizer
 
 
-def _continued(recipe: Recipe, parent: ResolvedModel) -> tuple[ModelSpec, SafeTokenizer]:
+def _describe_continued(recipe: Recipe, parent: ResolvedModel) -> tuple[ModelSpec, SafeTokenizer]:
     """Describes the parent. Its weights fit only its backbone and layout, so a recipe must keep those."""
     assert parent.checkpoint
     spec = parent.manifest.spec.model_copy(deep=True)
@@ -77,8 +77,7 @@ def _continued(recipe: Recipe, parent: ResolvedModel) -> tuple[ModelSpec, SafeTo
     if get_traits(spec).has_readouts:
         wanted |= recipe.model_dump(include={"schema_first_from"}, exclude_unset=True)
         wanted |= recipe.readouts.model_dump(exclude_unset=True)
-    pinned = f"{spec.backbone.name}@{spec.backbone.revision}"
-    if wanted.get("backbone") == pinned:
+    if wanted.get("backbone") == spec.backbone.pinned_name:
         del wanted["backbone"]
     # Set attention starts at zero, so it can be added.
     spec.set_attention |= spec.readouts.choice == "leaf" and wanted.get("set_attention", False)

@@ -1,6 +1,6 @@
 """A student's running counts, from its decision log: what recurs, who answers it, and what the audit finds.
 
-It reads each of the log's files once, and is stored with its place in the log, so a restart loses nothing.
+It reads each of the log's files once, and is stored with its position in the log, so a restart loses nothing.
 """
 
 from collections.abc import Iterable

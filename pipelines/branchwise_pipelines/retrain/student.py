@@ -4,6 +4,7 @@ import json
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -132,9 +133,8 @@ class QuestionRows:
 def _name_uniquely(ids: Iterable[str]) -> Iterator[str]:
     used: set[str] = set()
     for name in ids:
-        free = next(
-            each for n in range(len(used) + 1) if (each := f"{name}_{n + 1}" if n else name) not in used
-        )
+        numbered = (f"{name}_{number}" for number in count(2))
+        free = next(candidate for candidate in chain([name], numbered) if candidate not in used)
         used.add(free)
         yield free
 
@@ -193,7 +193,7 @@ def write_records(
     with (folder / TRAFFIC).open("w", encoding="utf-8") as file:
         for key, question in usable.items():
             outcomes = question.sample_outcomes()
-            for row in (*(each._replace(label=None) for each in question.random.rows), *outcomes):
+            for row in (*(sampled._replace(label=None) for sampled in question.random.rows), *outcomes):
                 drawn = TrafficCase(key=key, state=row.state, teacher=_find_top(row.target), label=row.label)
                 print(drawn.model_dump_json(), file=file)
             message = "The teacher gives this warning for this question."

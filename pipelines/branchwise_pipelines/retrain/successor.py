@@ -54,7 +54,7 @@ class News(NamedTuple):
 def _list_answered_since(log: DecisionLog, since: datetime | None) -> set[str]:
     lines = (line for file in log.files("outcomes", since) for _, line in read_lines(file))
     outcomes = (LOG_FORMAT.loads(Received, line) for line in lines)
-    return {each.request_id for each in outcomes if not since or each.time > since}
+    return {outcome.request_id for outcome in outcomes if not since or outcome.time > since}
 
 
 def _choose_split(record: Record, shares: dict[Split, float], has_promises: bool) -> Split:
@@ -106,13 +106,15 @@ def _answer_sheet(champion: ResolvedModel, key: int, review: Review, known: Reco
     with suppress(InputError):
         states.append(load_json(review.shown))
     asked = {
-        name: each.model_dump() | {"taught_by": "review"} for name, each in champion.questions.by_id.items()
+        name: question.model_dump() | {"taught_by": "review"}
+        for name, question in champion.questions.by_id.items()
     }
+    renames = {trained.id: trained.renamed for trained in champion.manifest.spec.questions or ()}
     for state in filter(lambda state: isinstance(state, str | list | dict), states):
         record = Record.model_validate({"state": state, "questions": asked, "task": LIVE_TASK})
         if record.state_hash() == key:
-            review.apply(record, {each.id: each.renamed for each in champion.manifest.spec.questions or ()})
-            answers = {name: each for name, each in record.questions.items() if each.is_labelled}
+            review.apply(record, renames)
+            answers = {name: question for name, question in record.questions.items() if question.is_labelled}
             return (known or record).model_copy(update={"questions": answers})
     raise InputError(
         f"{review.place}: its text was shortened or changed, and neither the log nor the champion's data has "
@@ -127,7 +129,7 @@ def gather(champion: ResolvedModel, log: DecisionLog | None, sheets: Sequence[st
     found = find_dataset(champion.manifest.lineage.dataset)
     dataset = found.download() if found else None
     records = [
-        (split, each) for split in HELD_OUT if dataset for each in dataset.sample(split, STORED_RECORDS)
+        (split, record) for split in HELD_OUT if dataset for record in dataset.sample(split, STORED_RECORDS)
     ]
     calibrated = {name for split, record in records if split == "calibration" for name in record.questions}
     has_held_out = calibrated >= champion.questions.by_id.keys()
@@ -153,9 +155,9 @@ def gather(champion: ResolvedModel, log: DecisionLog | None, sheets: Sequence[st
     reviews = _read_sheets(champion, sheets)
     earlier = (record for _, record in dataset.records("train")) if dataset and reviews else ()
     known = {
-        key: each
-        for each in (*earlier, *(record for _, record in records))
-        if (key := each.state_hash()) in reviews
+        key: record
+        for record in (*earlier, *(record for _, record in records))
+        if (key := record.state_hash()) in reviews
     }
     learned = (
         champion.checkpoint.reviewed_states() if champion.checkpoint and memory.reviewed is None else set()
@@ -165,7 +167,7 @@ def gather(champion: ResolvedModel, log: DecisionLog | None, sheets: Sequence[st
     for key, review in reviews.items():
         record = _answer_sheet(champion, key, review, known.get(key))
         records.append(assign_split(record, reviewed_shares(review.part, record, SHARES)))
-        answers = [stable_hash(f"{key} {name} {each.label}") for name, each in record.questions.items()]
+        answers = [stable_hash(f"{key} {name} {asked.label}") for name, asked in record.questions.items()]
         new += 0 if key in learned else len(set(answers) - read_before)
         hashes += answers
     return News(records, new, hashes, has_held_out)
@@ -187,14 +189,14 @@ def write_records(champion: ResolvedModel, news: News, folder: Path) -> tuple[di
         }
         for number, (split, record) in enumerate(news.records):
             kept = {
-                name: each
-                for name, each in record.questions.items()
-                if latest[record.state_hash(), content_key(each)] == number
+                name: question
+                for name, question in record.questions.items()
+                if latest[record.state_hash(), content_key(question)] == number
             }
             if kept:
                 print(record.model_copy(update={"questions": kept}).as_json(), file=files[split])
                 counts[split] += (
-                    len(kept) if split == "train" else sum(each.is_labelled for each in kept.values())
+                    len(kept) if split == "train" else sum(question.is_labelled for question in kept.values())
                 )
     manifest = champion.manifest
     has_only_heads = get_traits(manifest.spec).embeds_states or bool(manifest.spec.probes)

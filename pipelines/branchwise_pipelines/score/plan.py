@@ -19,7 +19,7 @@ from branchwise.rows.row import Wanted
 from branchwise.rows.source import Layout
 from branchwise.scoring.sheet import OutputFormat, Sheet
 from branchwise.storage.location import Location, open_filesystem
-from branchwise_pipelines.ingest.questions import choose_questions, keeping
+from branchwise_pipelines.ingest.questions import choose_questions, keep_source_keys
 from branchwise_pipelines.recipe.schema import LATER_KEYS, Recipe
 from branchwise_pipelines.recipe.stored import read_trained_recipe
 from branchwise_pipelines.tables.files import DataFile, list_files
@@ -120,7 +120,8 @@ def make_plan(
     resolved = fetch_model(model)
     are_requests = is_dataset or _are_requests(files[0])
     trained = read_trained_recipe(resolved.checkpoint)
-    asked = choose_questions(recipe, trained and keeping(trained, ASKING_KEYS), task, overrides, are_requests)
+    without_layout = trained and keep_source_keys(trained, ASKING_KEYS)
+    asked = choose_questions(recipe, without_layout, task, overrides, are_requests)
     source = asked.sources[0]
 
     needed = [] if source.function else source.asking_columns

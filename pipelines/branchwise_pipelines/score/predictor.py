@@ -22,11 +22,13 @@ def _score(engine: Engine, numbered: list[tuple[int, str, str]]) -> dict[int, Sc
     return {numbered[0][0]: Scores.join(score_records(engine, records))}
 
 
-def _checks(model: ResolvedModel, records: SourcedRecords, effort: int) -> Checks:
+def _run_checks(model: ResolvedModel, records: SourcedRecords, effort: int) -> Checks:
     return LocalPredictor().checks(model.fetched_here(), records, effort)
 
 
-def _by_letter(model: ResolvedModel, predictions: list[Prediction], max_questions: int) -> list[bool | None]:
+def _ask_by_letter(
+    model: ResolvedModel, predictions: list[Prediction], max_questions: int
+) -> list[bool | None]:
     LocalPredictor().ask_by_letter(model, predictions, max_questions)
     return [prediction.letter_is_right for prediction in predictions]
 
@@ -42,12 +44,12 @@ class RayPredictor(Predictor):
         self._pool = actor_pool(actors)
 
     def checks(self, model: ResolvedModel, records: SourcedRecords, effort: int = 1) -> Checks:
-        return dict(Capacity.of_cluster("training").run(_checks, model, records, effort))
+        return dict(Capacity.of_cluster("training").run(_run_checks, model, records, effort))
 
     def ask_by_letter(self, model: ResolvedModel, predictions: list[Prediction], max_questions: int) -> None:
         if not max_questions:
             return
-        verdicts = Capacity.of_cluster("training").run(_by_letter, model, predictions, max_questions)
+        verdicts = Capacity.of_cluster("training").run(_ask_by_letter, model, predictions, max_questions)
         for prediction, is_right in zip(predictions, verdicts, strict=True):
             prediction.letter_is_right = is_right
 

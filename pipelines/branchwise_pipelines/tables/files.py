@@ -48,7 +48,7 @@ _SIGNATURES = {
     b"\x28\xb5\x2f\xfd": ("compressed", ".zst"),
 }
 # With what Hugging Face's `save_to_disk` keeps beside its data-*.arrow.
-_ABOUT_THE_DATA = re.compile(
+_METADATA_FILE = re.compile(
     r"(^|/)((readme|licen[cs]e)(\.txt|\.md)?|dataset_(dict|infos?)\.json|(?!data-)[^/]*\.arrow)$",
     re.IGNORECASE,
 )
@@ -136,9 +136,13 @@ class DataFile:
             raise InputError(f"Cannot read {self.name}: {error}") from None
 
 
+def is_absolute(location: str) -> bool:
+    return is_uri(location) or location.startswith(("/", "~"))
+
+
 def list_files(root: str, location: str, any_suffix: bool = False) -> list[DataFile]:
     """Returns the files in order of name. `location` is relative to `root`, unless absolute or a URI."""
-    stands_alone = is_uri(location) or location.startswith(("/", "~"))
+    stands_alone = is_absolute(location)
     shown = split_query(location)[0]
     whole = shown if stands_alone else posixpath.join(split_query(root)[0], location)
     try:
@@ -156,14 +160,14 @@ def list_files(root: str, location: str, any_suffix: bool = False) -> list[DataF
             fixed = "/".join(parts[:first])
             pattern = "/".join(parts[first:])
             path = posixpath.normpath(posixpath.join(path, *[".."] * len(parts[first:])))
-        names = _inside(filesystem, path, pattern) if pattern != "" else []
+        names = _list_names(filesystem, path, pattern) if pattern != "" else []
     except InputError:
         raise
     except (OSError, ValueError) as error:
         raise InputError(f"cannot list {whole}: {error}") from None
 
     files = [DataFile(posixpath.join(fixed, name), filesystem, posixpath.join(path, name)) for name in names]
-    others = set() if pattern else _about_the_data(files)
+    others = set() if pattern else _find_metadata_files(files)
     candidates = [file for file in files if file.name not in others]
     if texts := [] if any_suffix else _find_documents(candidates):
         candidates = [replace(file, is_document=True) for file in texts]
@@ -179,8 +183,8 @@ def list_files(root: str, location: str, any_suffix: bool = False) -> list[DataF
     return [replace(file, classes=folders) for file, folders in zip(kept, classes, strict=True)]
 
 
-def _about_the_data(files: Sequence[DataFile]) -> set[str]:
-    names = {file.name for file in files if _ABOUT_THE_DATA.search(file.name)}
+def _find_metadata_files(files: Sequence[DataFile]) -> set[str]:
+    names = {file.name for file in files if _METADATA_FILE.search(file.name)}
     infos = [name for name in names if name.endswith("/dataset_info.json")]
     return names | {name.removesuffix("dataset_info.json") + "state.json" for name in infos}
 
@@ -207,7 +211,7 @@ def _find_documents(files: Sequence[DataFile]) -> list[DataFile]:
     return [] if documents.are_tables(starts, in_classes) else texts
 
 
-def _inside(filesystem: Any, folder: str, pattern: str | None) -> list[str]:
+def _list_names(filesystem: Any, folder: str, pattern: str | None) -> list[str]:
     """Returns relative names, without hidden files, markers such as _SUCCESS, and Excel's locks."""
     is_deep = pattern is None or "/" in pattern or "**" in pattern
     listed = filesystem.get_file_info(FileSelector(folder, allow_not_found=True, recursive=is_deep))

@@ -97,7 +97,7 @@ def detect_format(file: DataFile, layout: Layout) -> Format | None:
     return layout.format or ("csv" if file.is_document and describes_a_table else file.format)
 
 
-def in_classes(files: list[DataFile]) -> list[DataFile]:
+def keep_labelled_files(files: list[DataFile]) -> list[DataFile]:
     """Returns the text files that a folder labels. Others lie beside those folders, as notes do."""
     labelled = [file for file in files if file.classes] or files
     if strays := [file.name for file in files if not file.classes and len(labelled) < len(files)]:

@@ -48,7 +48,7 @@ class WarnedAnswer(NamedTuple):
 
 
 Answers = dict[str, Taught | WarnedAnswer | str]
-"""By `key_of`: the answer, or why the teacher gave none."""
+"""By `make_answer_key`: the answer, or why the teacher gave none."""
 
 
 def make_answerer(settings: Teacher) -> Answerer:

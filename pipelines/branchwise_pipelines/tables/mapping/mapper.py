@@ -77,8 +77,8 @@ class Mapper(RowReader):
             document = {"state": state, "questions": labelled}
         else:
             document = {key: value for key, value in values.items() if value is not None}
-        if keeps_unanswered and isinstance(document.get("questions"), dict):
-            document["questions"] = {name: _awaiting(each) for name, each in document["questions"].items()}
+        if keeps_unanswered and isinstance(given := document.get("questions"), dict):
+            document["questions"] = {name: _mark_unasked(question) for name, question in given.items()}
         record = RECORD_FORMAT.parse(Record, {"task": self._task, **document, **self._extras(values)})
         for name, checked in record.questions.items():
             if checked.is_unanswered and not keeps_unanswered:
@@ -104,7 +104,7 @@ class Mapper(RowReader):
         return extras
 
 
-def _awaiting(question: Any) -> Any:
+def _mark_unasked(question: Any) -> Any:
     """Marks a question with no answer as one that is still to be asked, which makes it valid."""
     answers = ("label", "target", "feedback")
     if isinstance(question, dict) and all(question.get(key) is None for key in answers):

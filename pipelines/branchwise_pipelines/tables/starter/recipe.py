@@ -19,7 +19,7 @@ from branchwise_pipelines.recipe.load import apply_override
 from branchwise_pipelines.recipe.schema import MULTILINGUAL_ENCODER, RECIPE_FORMAT, Recipe
 from branchwise_pipelines.recipe.teaching import SMALL_ENCODER
 from branchwise_pipelines.tables.files import DataFile
-from branchwise_pipelines.tables.inputs import detect_format, in_classes
+from branchwise_pipelines.tables.inputs import detect_format, keep_labelled_files
 from branchwise_pipelines.tables.starter.backbone import BackboneChoice, choose_backbone, estimate_time
 from branchwise_pipelines.tables.starter.column import Column
 from branchwise_pipelines.tables.starter.held_out import choose_splits, find_rare_answers
@@ -134,7 +134,7 @@ def _list_folders(files: Sequence[DataFile], location: str, whole: str) -> Files
     return whole, "each file is one text, and its folder's name is its `label`"
 
 
-def _withheld(files: Sequence[DataFile], labels: Sequence[Column]) -> list[DataFile]:
+def _find_withheld(files: Sequence[DataFile], labels: Sequence[Column]) -> list[DataFile]:
     """Returns the files, beside a training file, whose labels are all missing or -1."""
     labelled = set().union(*(column.labelled_files for column in labels))
     is_training = [parse_split_name(file.name) == "train" for file in files]
@@ -171,7 +171,7 @@ def starter_recipe(
     are_documents = detect_format(files[0], validated(Layout, layout)) == "text"
     if are_documents:
         texts = texts or ["text"]
-        files = files if menu else in_classes(files)
+        files = files if menu else keep_labelled_files(files)
 
     def inspect_files(files: Sequence[DataFile]) -> tuple[TableSample, Roles]:
         sample = sample_table(files, layout, [*texts, *labels])
@@ -195,7 +195,7 @@ def starter_recipe(
         )
     if test and isinstance(sample.layout.get("rows_at"), dict):
         raise InputError(f"{location} names its own splits. Leave out --test, or give rows_at=KEY.")
-    withheld = [] if menu or are_documents else _withheld(files, roles.labels)
+    withheld = [] if menu or are_documents else _find_withheld(files, roles.labels)
     if withheld:
         files = [file for file in files if file not in withheld]
         sample, roles = inspect_files(files)

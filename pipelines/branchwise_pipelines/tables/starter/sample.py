@@ -87,7 +87,7 @@ def _guess_format(file: DataFile, layout: dict[str, Any]) -> Notes:
     return {}
 
 
-def _subheaders(file: DataFile, layout: dict[str, Any]) -> list[Row]:
+def _read_subheaders(file: DataFile, layout: dict[str, Any]) -> list[Row]:
     """Returns the header's rows after its first."""
     if detect_format(file, validated(Layout, layout)) not in ("csv", "excel") or "columns" in layout:
         return []
@@ -137,7 +137,7 @@ def _guess_header(rows: list[dict[str, Any]], file: DataFile, layout: dict[str, 
     # A real header's cell is seldom also the value in many of its rows.
     recurs = max(sum(row[name] == name for row in rows) for name in header)
     is_sentence = any(len(name.split()) > 8 and not name.endswith("?") for name in header)
-    if (is_sentence or recurs >= max(2, len(rows) / MAX_OPTIONS)) and not _subheaders(file, layout):
+    if (is_sentence or recurs >= max(2, len(rows) / MAX_OPTIONS)) and not _read_subheaders(file, layout):
         layout["columns"] = [f"column{number}" for number in range(1, len(header) + 1)]
         return {"columns": "the first row looks like data, not like a header"}
     shown = ", ".join(map(repr, header[:4]))
@@ -223,7 +223,7 @@ def _sample_table(files: Sequence[DataFile], layout: dict[str, Any], chosen: Seq
                 sample.add(row.values, number, chosen)
         sample.all_rows += sum(1 for _ in rows)
     sample.all_rows += sample.rows
-    if subheaders := _subheaders(files[0], layout):
+    if subheaders := _read_subheaders(files[0], layout):
         sample.notes["subheaders"] = str(subheaders[-1].line)
         for name, wording in subheaders[0].values.items():
             if name in sample.by_name:
