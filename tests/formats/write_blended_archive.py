@@ -8,15 +8,9 @@ import json
 import os
 import random
 import shutil
-import sys
-import tarfile
-import tempfile
-from pathlib import Path
 
 import yaml
-
-HERE = Path(__file__).parent
-sys.path.insert(0, str(HERE.parent / "support"))
+from writing import write_archive
 
 
 def draw_row(rng):
@@ -36,6 +30,7 @@ def write(root, scratch):
     from tiny import save_encoder, sentence_files
     from toy_task import QUESTIONS
 
+    os.chdir(scratch)
     # As a snapshot, so that no checkpoint names a folder.
     weights = save_encoder(scratch / "weights", "bert", sentence_files(64), hidden_size=16)
     snapshots.save(Backbone(name="branchwise-tests/encoder", revision="0" * 40), None, weights)
@@ -66,12 +61,4 @@ def write(root, scratch):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(prefix="formats-") as folder, tempfile.TemporaryDirectory() as work:
-        os.environ.update(
-            BRANCHWISE_HOME=f"{work}/home", BRANCHWISE_STORAGE=f"{work}/home", HF_HUB_OFFLINE="1"
-        )
-        archive = HERE.resolve() / f"{sys.argv[1]}.tar.xz"
-        os.chdir(work)
-        write(Path(folder), Path(work))
-        with tarfile.open(archive, "x:xz") as file:
-            file.add(folder, ".")
+    write_archive(write, home="{scratch}/home", storage="{scratch}/home")

@@ -4,17 +4,11 @@ python tests/formats/write_encoder_archive.py NAME
 """
 
 import json
-import os
-import sys
-import tarfile
-import tempfile
-from pathlib import Path
 
-HERE = Path(__file__).parent
-sys.path.insert(0, str(HERE.parent / "support"))
+from writing import write_archive
 
 
-def write(root):
+def write(root, scratch):
     from answers import save_encoder_checkpoint
     from branchwise import Decider
     from branchwise.artifacts import snapshots
@@ -23,10 +17,9 @@ def write(root):
     from toy_task import QUESTIONS
 
     # As a snapshot, so that no checkpoint names a folder.
-    with tempfile.TemporaryDirectory() as weights:
-        files = sentence_files(16, prompts={"query": "which "})
-        save_encoder(Path(weights), "roberta", files, hidden_size=16, max_position_embeddings=258)
-        snapshots.save(Backbone(name="branchwise-tests/encoder", revision="0" * 40), None, Path(weights))
+    files = sentence_files(16, prompts={"query": "which "})
+    save_encoder(scratch, "roberta", files, hidden_size=16, max_position_embeddings=258)
+    snapshots.save(Backbone(name="branchwise-tests/encoder", revision="0" * 40), None, scratch)
     unseen = {"type": "noul", "criteria": {"true": "a red box", "false": {"colour": ["blue"]}}}
     states = ["the large blue round </s>", {"a": ["small red box"] * 9, "size": 3}]
     requests = [{"state": state, "questions": QUESTIONS | {"unseen": unseen}} for state in states]
@@ -35,16 +28,6 @@ def write(root):
         folder = save_encoder_checkpoint(root / layout, "branchwise-tests/encoder", layout)
         expected[layout] = Decider.load(folder).decide_many(requests)
     (root / "expected.json").write_text(json.dumps(expected))
-
-
-def write_archive(write):
-    with tempfile.TemporaryDirectory(prefix="formats-") as folder:
-        os.environ.update(
-            BRANCHWISE_HOME=f"{folder}/home", BRANCHWISE_STORAGE=f"{folder}/home", HF_HUB_OFFLINE="1"
-        )
-        write(Path(folder))
-        with tarfile.open(HERE / f"{sys.argv[1]}.tar.xz", "x:xz") as file:
-            file.add(folder, ".")
 
 
 if __name__ == "__main__":

@@ -3,17 +3,10 @@
 python tests/formats/write_erasures_archive.py NAME
 """
 
-import os
-import sys
-import tarfile
-import tempfile
-from pathlib import Path
-
-HERE = Path(__file__).parent
-sys.path.insert(0, str(HERE.parent / "support"))
+from writing import write_archive
 
 
-def write(root):
+def write(root, scratch):
     from branchwise_pipelines.feedback.erasing import erase
     from logged import decision, match, outcome, write_log
 
@@ -26,9 +19,4 @@ def write(root):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(prefix="formats-") as folder:
-        os.environ.update(BRANCHWISE_HOME=f"{folder}/home", BRANCHWISE_STORAGE=f"{folder}/storage")
-        write(Path(folder))
-        with tarfile.open(HERE / f"{sys.argv[1]}.tar.xz", "x:xz") as file:
-            for name in ("storage/erasures", "records.jsonl"):
-                file.add(Path(folder, name), name)
+    write_archive(write, storage="{root}/storage", members=("storage/erasures", "records.jsonl"))

@@ -4,13 +4,9 @@ python tests/formats/write_onnx_archive.py NAME
 """
 
 import json
-import os
-import sys
 import tarfile
-import tempfile
-from pathlib import Path
 
-HERE = Path(__file__).parent
+from writing import HERE, write_archive
 
 
 def write(root, scratch):
@@ -31,10 +27,4 @@ def write(root, scratch):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(prefix="formats-") as folder, tempfile.TemporaryDirectory() as work:
-        os.environ.update(
-            BRANCHWISE_HOME=f"{work}/home", BRANCHWISE_STORAGE=f"{work}/home", HF_HUB_OFFLINE="1"
-        )
-        write(Path(folder), Path(work))
-        with tarfile.open(HERE / f"{sys.argv[1]}.tar.xz", "x:xz") as file:
-            file.add(folder, ".")
+    write_archive(write, home="{scratch}/home", storage="{scratch}/home")

@@ -4,14 +4,8 @@ python tests/formats/write_optimised_archive.py NAME
 """
 
 import json
-import os
-import sys
-import tarfile
-import tempfile
-from pathlib import Path
 
-HERE = Path(__file__).parent
-sys.path.insert(0, str(HERE.parent / "support"))
+from writing import write_archive
 
 
 def write(root, scratch):
@@ -48,10 +42,4 @@ def write(root, scratch):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(prefix="formats-") as folder, tempfile.TemporaryDirectory() as scratch:
-        os.environ.update(
-            BRANCHWISE_HOME=f"{folder}/home", BRANCHWISE_STORAGE=f"{folder}/home", HF_HUB_OFFLINE="1"
-        )
-        write(Path(folder), Path(scratch))
-        with tarfile.open(HERE / f"{sys.argv[1]}.tar.xz", "x:xz") as file:
-            file.add(folder, ".")
+    write_archive(write)

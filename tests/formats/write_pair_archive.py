@@ -4,13 +4,11 @@ python tests/formats/write_pair_archive.py NAME
 """
 
 import json
-import tempfile
-from pathlib import Path
 
-from write_encoder_archive import write_archive
+from writing import write_archive
 
 
-def write(root):
+def write(root, scratch):
     from answers import save_encoder_checkpoint
     from branchwise import Decider
     from branchwise.artifacts import snapshots
@@ -19,10 +17,9 @@ def write(root):
     from tiny import save_pair_scorer
     from toy_task import QUESTIONS
 
-    with tempfile.TemporaryDirectory() as weights:
-        labels = ("contradiction", "neutral", "entailment")
-        save_pair_scorer(Path(weights), "bert", labels, hidden_size=16, max_position_embeddings=128)
-        snapshots.save(Backbone(name="branchwise-tests/pair", revision="0" * 40), None, Path(weights))
+    labels = ("contradiction", "neutral", "entailment")
+    save_pair_scorer(scratch, "bert", labels, hidden_size=16, max_position_embeddings=128)
+    snapshots.save(Backbone(name="branchwise-tests/pair", revision="0" * 40), None, scratch)
     folder = save_encoder_checkpoint(root / "pair", "branchwise-tests/pair", "pair")
     manifest = Manifest.read(folder)
     manifest.spec.template.pair.reads_instructions = True

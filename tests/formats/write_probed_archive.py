@@ -4,13 +4,11 @@ python tests/formats/write_probed_archive.py NAME
 """
 
 import json
-import tempfile
-from pathlib import Path
 
-from write_encoder_archive import write_archive
+from writing import write_archive
 
 
-def write(root):
+def write(root, scratch):
     import torch
 
     from branchwise import Decider
@@ -22,9 +20,8 @@ def write(root):
     from published import save_chat_model
     from toy_task import QUESTIONS
 
-    with tempfile.TemporaryDirectory() as folder:
-        save_chat_model(Path(folder), hidden_size=16, intermediate_size=16, head_dim=4, num_hidden_layers=3)
-        snapshots.save(Backbone(name="branchwise-tests/probed", revision="0" * 40), None, Path(folder))
+    save_chat_model(scratch, hidden_size=16, intermediate_size=16, head_dim=4, num_hidden_layers=3)
+    snapshots.save(Backbone(name="branchwise-tests/probed", revision="0" * 40), None, scratch)
     model = fetch_model("chat:branchwise-tests/probed")
     network = model.load()
     scale = {

@@ -4,16 +4,14 @@ python tests/formats/write_student_archive.py NAME
 """
 
 import json
-import tempfile
 from datetime import UTC, datetime
-from pathlib import Path
 
-from write_encoder_archive import write_archive
+from writing import write_archive
 
 ENCODER = "branchwise-tests/student"
 
 
-def write(root):
+def write(root, scratch):
     from answers import save_encoder_checkpoint
     from branchwise import Decider
     from branchwise.artifacts import snapshots
@@ -32,9 +30,8 @@ def write(root):
     from tiny import save_encoder, sentence_files
     from toy_task import QUESTIONS, boxes
 
-    with tempfile.TemporaryDirectory() as weights:
-        save_encoder(Path(weights), "bert", sentence_files(16), hidden_size=16)
-        snapshots.save(Backbone(name=ENCODER, revision="0" * 40), None, Path(weights))
+    save_encoder(scratch, "bert", sentence_files(16), hidden_size=16)
+    snapshots.save(Backbone(name=ENCODER, revision="0" * 40), None, scratch)
     requests = [{"state": state, "questions": QUESTIONS} for state in boxes(12)]
     folder = save_encoder_checkpoint(root / "student", ENCODER, "apart", "student")
     gaps = sorted(

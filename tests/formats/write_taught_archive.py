@@ -8,15 +8,10 @@ python tests/formats/write_taught_archive.py NAME
 
 import csv
 import json
-import os
 import shutil
-import sys
-import tarfile
-import tempfile
-from pathlib import Path
 
-HERE = Path(__file__).parent
-sys.path.insert(0, str(HERE.parent / "support"))
+from writing import write_archive
+
 TEACHER = "base:branchwise-tests/causal"
 
 
@@ -83,10 +78,4 @@ def write(root, scratch):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(prefix="formats-") as folder, tempfile.TemporaryDirectory() as scratch:
-        os.environ.update(
-            BRANCHWISE_HOME=f"{scratch}/home", BRANCHWISE_STORAGE=f"{folder}/home", HF_HUB_OFFLINE="1"
-        )
-        write(Path(folder), Path(scratch))
-        with tarfile.open(HERE / f"{sys.argv[1]}.tar.xz", "x:xz") as file:
-            file.add(folder, ".")
+    write_archive(write, home="{scratch}/home")

@@ -3,17 +3,10 @@
 python tests/formats/write_teacher_archive.py NAME
 """
 
-import os
-import sys
-import tarfile
-import tempfile
-from pathlib import Path
-
-HERE = Path(__file__).parent
-sys.path.insert(0, str(HERE.parent / "support"))
+from writing import write_archive
 
 
-def write(root):
+def write(root, scratch):
     from mock_teacher import answering, mock_teacher
 
     def reply(body):
@@ -28,8 +21,4 @@ def write(root):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(prefix="formats-") as folder:
-        os.environ.update(BRANCHWISE_HOME=folder, BRANCHWISE_STORAGE=folder)
-        write(Path(folder))
-        with tarfile.open(HERE / f"{sys.argv[1]}.tar.xz", "x:xz") as file:
-            file.add(folder, ".")
+    write_archive(write, home="{root}", storage="{root}")

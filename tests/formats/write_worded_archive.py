@@ -6,13 +6,9 @@ python tests/formats/write_worded_archive.py NAME
 import json
 import os
 import shutil
-import sys
-import tarfile
-import tempfile
 from pathlib import Path
 
-HERE = Path(__file__).parent
-sys.path.insert(0, str(HERE.parent / "support"))
+from writing import write_archive
 
 
 def write(root, scratch):
@@ -24,6 +20,7 @@ def write(root, scratch):
     from toy_task import QUESTIONS
     from worded import draw_records, set_thresholds, train_blend
 
+    os.chdir(scratch)
     # As a snapshot, so that no checkpoint names a folder.
     weights = save_encoder(scratch / "weights", "bert", sentence_files(64), hidden_size=16)
     snapshots.save(Backbone(name="branchwise-tests/encoder", revision="0" * 40), None, weights)
@@ -41,12 +38,4 @@ def write(root, scratch):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(prefix="formats-") as folder, tempfile.TemporaryDirectory() as work:
-        os.environ.update(
-            BRANCHWISE_HOME=f"{work}/home", BRANCHWISE_STORAGE=f"{work}/home", HF_HUB_OFFLINE="1"
-        )
-        archive = HERE.resolve() / f"{sys.argv[1]}.tar.xz"
-        os.chdir(work)
-        write(Path(folder), Path(work))
-        with tarfile.open(archive, "x:xz") as file:
-            file.add(folder, ".")
+    write_archive(write, home="{scratch}/home", storage="{scratch}/home")
