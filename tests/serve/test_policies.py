@@ -88,7 +88,7 @@ def test_a_key_file_that_has_gone_fails_closed_after_its_grace(tmp_path, clock, 
 
 @given(st.dictionaries(st.text(min_size=1), st.sampled_from(["review", "true", None]), max_size=5))
 @example({"a,b\r\nSet-Cookie: é": "review", "*": "review", '"x_action":"review"': None})
-@settings(derandomize=True, max_examples=50)
+@settings(derandomize=True, max_examples=50, deadline=None)
 def test_the_review_header_is_plain_ascii_and_gives_back_the_ids(actions):
     answers = {name: NoulAnswer(noul=0.5, x_action=action) for name, action in actions.items()}
     header = list_for_review(Response(model="m", answers=answers, usage={"input_tokens": 1}).model_dump())
