@@ -1,12 +1,11 @@
 """Opening an ONNX export, as a model whose engine needs no torch."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from branchwise.artifacts.checkpoint import Checkpoint
 from branchwise.artifacts.ref import FolderRef
-from branchwise.errors import InputError, error_prefix
+from branchwise.errors import InputError
 from branchwise.formats.manifest import CHECKPOINT_FORMAT, MANIFEST, Manifest
 from branchwise.formats.onnx_export import ONNX_EXPORT, ONNX_FORMAT, OnnxExport
 from branchwise.loading.resolve import ResolvedModel
@@ -35,13 +34,7 @@ class OnnxModel(ResolvedModel):
 
 def open_onnx(folder: Path) -> OnnxModel:
     export = ONNX_FORMAT.read(OnnxExport, folder / ONNX_EXPORT)
-    with error_prefix(f"{folder} is damaged"), ThreadPoolExecutor() as threads:
-        listed = checksums.read_listed(folder)
-        if not listed:
-            raise InputError(f"{checksums.FILE} is missing. Copy it again from its source.")
-        # Other files may lie beside it, as in the folder of a deployed function.
-        names = [name for name in listed if (folder / name).is_file()]
-        sums = threads.map(checksums.hash_file, map(folder.joinpath, names))
-        checksums.compare(listed, dict(zip(names, sums, strict=True)))
+    # Other files may lie beside it, as in the folder of a deployed function.
+    checksums.verify(folder, str(folder), allows_others=True)
     manifest = CHECKPOINT_FORMAT.read(Manifest, folder / MANIFEST)
     return OnnxModel(FolderRef(str(folder)), export.name, manifest, Checkpoint(folder))

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from branchwise.contract.json import load_json
@@ -32,8 +33,13 @@ def hash_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _hash_files(folder: Path, names: Sequence[str]) -> dict[str, str]:
+    with ThreadPoolExecutor() as threads:
+        return dict(zip(names, threads.map(hash_file, map(folder.joinpath, names)), strict=True))
+
+
 def hash_folder(folder: Path) -> dict[str, str]:
-    return {name: hash_file(folder / name) for name in list_names(folder)}
+    return _hash_files(folder, list_names(folder))
 
 
 def digest(sums: Mapping[str, str]) -> str:
@@ -76,11 +82,17 @@ def checked(folder: Path, what: str) -> dict[str, str]:
     return actual
 
 
-def verify(folder: Path, what: str, expected_digest: str | None = None) -> None:
-    actual = checked(folder, what)
+def verify(folder: Path, what: str, expected_digest: str | None = None, allows_others: bool = False) -> None:
+    """Refuses a folder that differs from its checksums, or has none. It may allow files that they omit."""
     with error_prefix(f"{what} is damaged"):
-        if not (folder / FILE).is_file():
+        listed = read_listed(folder)
+        if not listed:
             raise InputError(f"{FILE} is missing. Copy it again from its source.")
+        names = (
+            [name for name in listed if (folder / name).is_file()] if allows_others else list_names(folder)
+        )
+        actual = _hash_files(folder, names)
+        compare(listed, actual)
         if expected_digest not in (None, digest(actual)):
             raise InputError("its files are not those that were registered. Copy it again from its source.")
 
