@@ -62,6 +62,15 @@ def home(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session", autouse=True)
+def same_examples_in_any_order():
+    """Hypothesis also draws constants from our modules, and earlier tests decide which are imported."""
+    with pytest.MonkeyPatch.context() as patch:
+        if providers := sys.modules.get("hypothesis.internal.conjecture.providers"):
+            patch.setattr(providers, "is_local_module_file", lambda path: False)
+        yield
+
+
 @pytest.fixture(scope="session")
 def backbone_of(tmp_path_factory):
     made = {}
