@@ -38,7 +38,8 @@ def _suggest_precision(model: ResolvedModel, precision: Precision) -> None:
     how = (
         "`models escalate --precision int8`, or `escalate.precision` in a recipe"
         if model.is_later_tier
-        else "`--precision int8`, or `precision` for a teacher or a `Decider`"
+        else "`--precision int8` to `serve` or `score`, or `precision` to a teacher or a `Decider`. For "
+        "other commands, `branchwise models optimize MODEL DATA` stores a model in its fastest precision"
     )
     logger.warning(
         "%s will run in fp32. In int8 it would be two to three times as fast on this processor, with "

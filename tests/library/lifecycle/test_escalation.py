@@ -228,7 +228,8 @@ def test_a_large_model_shows_that_it_loads_and_names_a_faster_precision(pair, mo
     assert load(larger) == ("", "")
     monkeypatch.setattr(large, "LARGE_WEIGHTS", 1000)
     advice, progress = load(larger)
-    assert "`--precision int8`" in advice and "Loading larger" in progress
+    assert "`--precision int8` to `serve` or `score`" in advice and "Loading larger" in progress
+    assert "For other commands, `branchwise models optimize" in advice
     assert not load(larger, precision="fp32")[0]
     escalating(pair)
     assert "`models escalate --precision int8`" in load(small, precision="fp32")[0]
