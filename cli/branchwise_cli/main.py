@@ -17,6 +17,7 @@ from branchwise.cluster import session
 from branchwise.errors import BranchwiseError, InputError
 from branchwise.storage.home import sweep_home
 from branchwise_cli.commands import (
+    bench,
     clean,
     cluster,
     data,
@@ -53,7 +54,7 @@ def branchwise(context: click.Context) -> None:
 for command in (
     train.demo,
     serve.serve,
-    serve.bench,
+    bench.bench,
     data.init,
     train.run,
     retrain.retrain,

@@ -28,7 +28,7 @@ task_option = click.option("--task", help="Whose columns and questions DATA has,
 overrides_argument = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 
 
-def a_number(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+def _refuse_nan(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
     if isinstance(value, float) and math.isnan(value):
         raise click.BadParameter("give a number")
     return value
@@ -36,7 +36,7 @@ def a_number(context: click.Context, option: click.Parameter, value: float | Non
 
 def number_option(name: str, kind: click.ParamType, default: Any = None, help: str | None = None) -> Any:
     """Returns an option that shows its default, and refuses NaN, which click finds within any range."""
-    return click.option(name, type=kind, default=default, show_default=True, callback=a_number, help=help)
+    return click.option(name, type=kind, default=default, show_default=True, callback=_refuse_nan, help=help)
 
 
 def any_folder(context: click.Context, option: click.Parameter, value: str | None) -> Location | None:

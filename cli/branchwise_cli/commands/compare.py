@@ -9,7 +9,14 @@ import click
 from branchwise.lifecycle.results.comparison import ChangedAnswer, ModelComparison, PairedFigures
 from branchwise.storage.location import Location
 from branchwise_cli.options import PATH, GivenData, json_option, takes_data
-from branchwise_cli.printing.basics import print_fields, print_lines, print_result, print_table, show
+from branchwise_cli.printing.basics import (
+    name_accuracy,
+    print_fields,
+    print_lines,
+    print_result,
+    print_table,
+    show,
+)
 from branchwise_pipelines.score import open_predictor
 from branchwise_pipelines.tables.formulas import inert_csv
 
@@ -68,7 +75,7 @@ def _conclusion(result: ModelComparison) -> str:
 
 @print_result.register
 def _comparison(result: ModelComparison) -> None:
-    right = "agreement" if result.agreement_with else "accuracy"
+    right = name_accuracy(result)
     left_out = f"{result.trained_on:,} records that one of them trained on" if result.trained_on else None
     print_fields({"A": result.first, "B": result.model, "left out": left_out})
     print_lines(result.notes)

@@ -23,7 +23,14 @@ from branchwise_cli.options import (
     number_option,
     takes_data,
 )
-from branchwise_cli.printing.basics import print_fields, print_lines, print_result, print_table, show
+from branchwise_cli.printing.basics import (
+    name_accuracy,
+    print_fields,
+    print_lines,
+    print_result,
+    print_table,
+    show,
+)
 from branchwise_pipelines.optimize import DEFAULT_MAX_LOSS
 from branchwise_pipelines.score import open_predictor
 from branchwise_serve.client.http import CanaryReport, canary_report
@@ -120,7 +127,7 @@ def _version(result: VersionDetails) -> None:
 
 @models.command()
 @click.argument("model")
-@click.option("--alias", default="champion", show_default=True, help="The alias to move.")
+@click.option("--alias", default=CHAMPION, show_default=True, help="The alias to move.")
 @gate_options
 @click.option("--dry-run", "is_dry_run", is_flag=True, help="Give the verdict, and move nothing.")
 @json_option
@@ -165,6 +172,40 @@ def optimize(model: str, data: GivenData, as_json: bool, **options: Any) -> None
     show(optimize(model, data.labelled(model), **options), as_json)
 
 
+@print_result.register
+def _optimization(result: Optimization) -> None:
+    right = name_accuracy(result)
+    header = ("layers", "precision", "words", "records/s", "speed", right, "points lost", "lost, 95%")
+    rows: list[Sequence[Any]] = [(*header, "nll", "ece", "")]
+    for index, trial in enumerate(result.trials):
+        marks = {
+            "parent": index == 0,
+            "distilled": trial.is_recovered,
+            "loses too much": trial.loss > result.max_loss,
+            "worse calibrated": trial.is_worse_calibrated,
+            "chosen": index == result.chosen,
+        }
+        speed = (f"{trial.records_a_second:,.1f}", f"{trial.speed_up:.2f}x")
+        interval = " to ".join(f"{end:.1f}" for end in trial.loss_interval or ())
+        loss = (f"{trial.loss:.2f}", interval) if index else ("", "")
+        figures = (*speed, trial.accuracy, *loss, trial.nll, trial.ece)
+        form = (trial.layers, trial.precision, f"{trial.words_alone:.0%}" if trial.words else "")
+        rows.append((*form, *figures, [mark for mark in marks if marks[mark]]))
+    print_table(rows)
+    click.echo()
+    if result.chosen is not None and (shares := result.trials[result.chosen].words):
+        answered = [(name, f"{share:.1%}", f"{1 - share:.1%}") for name, share in shares.items()]
+        print_table([("question", "by the words", "goes on"), *answered])
+        click.echo()
+    tested = {
+        f"test, {name}": f"{right} {figures.accuracy:.4f}, ece {figures.ece:.4f}"
+        for name, figures in result.test.items()
+    }
+    stored = "nothing" if result.model == result.parent else result.model
+    limits = {"held-out questions": result.questions, "points allowed": f"{result.max_loss:g}"}
+    print_fields({"stored": stored} | limits | tested)
+
+
 @models.command()
 @click.argument("model")
 @takes_data(required=False)
@@ -202,40 +243,6 @@ def escalate(model: str, data: GivenData, stop: bool, as_json: bool, **options: 
 
     records = data.labelled(model)
     show(stop_escalating(model, records) if stop else set_escalation(model, records, **options), as_json)
-
-
-@print_result.register
-def _optimization(result: Optimization) -> None:
-    right = "agreement" if result.agreement_with else "accuracy"
-    header = ("layers", "precision", "words", "records/s", "speed", right, "points lost", "lost, 95%")
-    rows: list[Sequence[Any]] = [(*header, "nll", "ece", "")]
-    for index, trial in enumerate(result.trials):
-        marks = {
-            "parent": index == 0,
-            "distilled": trial.is_recovered,
-            "loses too much": trial.loss > result.max_loss,
-            "worse calibrated": trial.is_worse_calibrated,
-            "chosen": index == result.chosen,
-        }
-        speed = (f"{trial.records_a_second:,.1f}", f"{trial.speed_up:.2f}x")
-        interval = " to ".join(f"{end:.1f}" for end in trial.loss_interval or ())
-        loss = (f"{trial.loss:.2f}", interval) if index else ("", "")
-        figures = (*speed, trial.accuracy, *loss, trial.nll, trial.ece)
-        form = (trial.layers, trial.precision, f"{trial.words_alone:.0%}" if trial.words else "")
-        rows.append((*form, *figures, [mark for mark in marks if marks[mark]]))
-    print_table(rows)
-    click.echo()
-    if result.chosen is not None and (shares := result.trials[result.chosen].words):
-        answered = [(name, f"{share:.1%}", f"{1 - share:.1%}") for name, share in shares.items()]
-        print_table([("question", "by the words", "goes on"), *answered])
-        click.echo()
-    tested = {
-        f"test, {name}": f"{right} {figures.accuracy:.4f}, ece {figures.ece:.4f}"
-        for name, figures in result.test.items()
-    }
-    stored = "nothing" if result.model == result.parent else result.model
-    limits = {"held-out questions": result.questions, "points allowed": f"{result.max_loss:g}"}
-    print_fields({"stored": stored} | limits | tested)
 
 
 @models.command()

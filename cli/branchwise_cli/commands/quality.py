@@ -49,6 +49,13 @@ def _parse_rates(
     return rates
 
 
+def _holds_costs(only_file: str, is_expected: bool) -> bool:
+    is_yaml = only_file.lower().endswith(_YAML)
+    if is_expected and not (is_yaml or only_file.lower().endswith(".json")):
+        raise click.UsageError(f"Give COSTS.yaml or --error-rate after {only_file}.")
+    return is_expected or (is_yaml and "costs" in read_mapping(Path(only_file)))
+
+
 def _rate_option(name: str, help: str) -> Any:
     return click.option(name, multiple=True, callback=_parse_rates, metavar="QUESTION=ANSWER:R", help=help)
 
@@ -118,13 +125,6 @@ def _thresholds(result: ThresholdsResult) -> None:
         if promise.flagged is not None:
             shares += f", and flags {promise.flagged:.1%} as {promise.answer!r} or for review"
         print_lines(["", f"{promise.question}: {promise.describe()}", f"{shares}."])
-
-
-def _holds_costs(only_file: str, is_expected: bool) -> bool:
-    is_yaml = only_file.lower().endswith(_YAML)
-    if is_expected and not (is_yaml or only_file.lower().endswith(".json")):
-        raise click.UsageError(f"Give COSTS.yaml or --error-rate after {only_file}.")
-    return is_expected or (is_yaml and "costs" in read_mapping(Path(only_file)))
 
 
 @click.command()

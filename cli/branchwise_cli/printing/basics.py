@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from branchwise.cluster import session
-from branchwise.contract.results import Result
+from branchwise.contract.results import Measured, Result
 from branchwise.lifecycle.results.versions import Promotion
 from branchwise_pipelines.doctor import Diagnosis
 
@@ -44,6 +44,10 @@ def print_table(rows: Sequence[Sequence[Any]]) -> None:
 def print_lines(lines: Sequence[str]) -> None:
     for line in lines:
         click.echo(_printable(line))
+
+
+def name_accuracy(result: Measured) -> str:
+    return "agreement" if result.agreement_with else "accuracy"
 
 
 def span(interval: Sequence[float] | None) -> str:

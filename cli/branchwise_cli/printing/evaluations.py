@@ -8,7 +8,14 @@ import click
 from branchwise.lifecycle.report.sentences import CROSS_VALIDATED, describe_questions
 from branchwise.lifecycle.results.evaluation import CostsResult, Evaluation
 from branchwise.quality.results import BaselineGap, CostSweep, Metrics
-from branchwise_cli.printing.basics import print_fields, print_lines, print_result, print_table, span
+from branchwise_cli.printing.basics import (
+    name_accuracy,
+    print_fields,
+    print_lines,
+    print_result,
+    print_table,
+    span,
+)
 
 _MAX_ACTIONS = 6
 _LABELS = {"option_counts": "{} options", "state_lengths": "{} characters", "turns": "turn {}"}
@@ -16,7 +23,7 @@ _HEADINGS = {"letter_logits": "untrained", "frozen_encoder": "frozen encoder", "
 
 
 def _print_parts(result: Evaluation, parts: Sequence[tuple[str, Metrics]], metrics: Sequence[str]) -> None:
-    right = "agreement" if result.agreement_with else "accuracy"
+    right = name_accuracy(result)
 
     metrics = [name for name in metrics if any(getattr(part, name, None) is not None for _, part in parts)]
     rows: list[Sequence[Any]] = [
@@ -43,7 +50,7 @@ def write_remarks(result: Evaluation) -> Iterator[str]:
     if taught := result.taught:
         yield f"On {taught.questions:,} more cases, its agreement with the teacher is {taught.agreement:.1%}."
     if escalated := result.escalated:
-        right = "agreement" if result.agreement_with else "accuracy"
+        right = name_accuracy(result)
         yield (
             f"It escalated {escalated.share:.1%} to {escalated.to}, under a probability of "
             f"{escalated.below:.3f}. The small model's {right} alone is {escalated.accuracy:.4f}."

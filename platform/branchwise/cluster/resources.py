@@ -89,7 +89,7 @@ def count_capacity(groups: list[NodeGroup], per_worker: Resources) -> int:
     )
 
 
-def _described(per_worker: Resources) -> str:
+def _describe(per_worker: Resources) -> str:
     return " and ".join(f"{amount:g} {name}" for name, amount in per_worker.items() if amount)
 
 
@@ -109,7 +109,7 @@ def wait_until(is_done: Callable[[], bool], to_do: str, minutes: float, mend: st
 
 
 class Capacity:
-    """The room on the nodes that take a role's work: those with a resource of its name, or else all."""
+    """The resources of the nodes that take a role's work: those with a resource of its name, or else all."""
 
     def __init__(self, role: Role, live: list[NodeGroup], launchable: list[NodeGroup]) -> None:
         is_reserved = any(role in group.resources for group in live + launchable)
@@ -145,20 +145,21 @@ class Capacity:
     def require(self, count: int, per_worker: Resources, asker: str) -> None:
         capacity = self.count_slots(per_worker)
         if capacity < count:
-            needs = _described(per_worker)
+            needs = _describe(per_worker)
             when = " at its largest" if self._launchable else ""
             raise InputError(
                 f"{asker} can never be scheduled: it asks for {count} x {needs}, and the cluster has room "
                 f"for {capacity}{when}. Ask for less, or add nodes."
             )
 
-    def wait_for_slots(self, count: int, each: Resources, asker: str) -> None:
+    def wait_for_slots(self, count: int, per_worker: Resources, asker: str) -> None:
         """Waits for room, and makes an autoscaler add the nodes. Ray would wait for ever, and say nothing."""
-        self.require(count, each, asker)
-        bundle = {name: amount for name, amount in each.items() if amount} | self.placement
+        self.require(count, per_worker, asker)
+        bundle = {name: amount for name, amount in per_worker.items() if amount} | self.placement
         group = placement_group([bundle] * count)
         try:
-            wait_until(lambda: group.wait(0.1), f"make room for {count} x {_described(each)}", WAIT_MINUTES)
+            to_do = f"make room for {count} x {_describe(per_worker)}"
+            wait_until(lambda: group.wait(0.1), to_do, WAIT_MINUTES)
         finally:
             remove_placement_group(group)
 

@@ -116,6 +116,5 @@ def answer_from_words(training: Iterable[Record], predictions: Sequence[Predicti
             for each, scores in zip(
                 fold, _score(features[is_training], labels[is_training], unseen), strict=True
             ):
-                outcomes = each.question.outcomes
-                if known := [name for name in outcomes if name in scores]:
-                    each.words_is_right = max(known, key=scores.__getitem__) == outcomes[each.gold]
+                if known := [name for name in each.question.outcomes if name in scores]:
+                    each.words_is_right = max(known, key=scores.__getitem__) == each.gold_name

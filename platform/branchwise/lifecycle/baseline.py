@@ -71,7 +71,7 @@ def _compare(
     training: Iterable[Record],
     predictions: list[Prediction],
 ) -> FrozenBaseline | None:
-    by_state = group_by(predictions, lambda prediction: (id(prediction.record), prediction.turn))
+    by_state = group_by(predictions, lambda prediction: prediction.state_key)
     shuffled = random.Random(0).sample(by_state, len(by_state))
     tested = with_vectors((siblings, siblings[0].state) for siblings in shuffled)
     # Cross-validated records are the training records, so they are encoded once, and answered by folds.
@@ -95,9 +95,7 @@ def _compare(
         else:
             logits = [regression.weights_KC @ F.pad(vector, (0, 1), value=1.0) for _, vector in asked]
         for (prediction, _), row in zip(asked, logits, strict=True):
-            prediction.frozen_is_right = (
-                rows.outcomes[int(row.argmax())] == prediction.question.outcomes[prediction.gold]
-            )
+            prediction.frozen_is_right = rows.outcomes[int(row.argmax())] == prediction.gold_name
             judged.append(prediction)
     if not judged:
         return None

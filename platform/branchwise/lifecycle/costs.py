@@ -118,7 +118,7 @@ def set_costs(
             raise InputError(
                 f"{reasons} Nothing is stored. Ask for less, or give more labels as DATA{instead}."
             )
-        warn_of_unproven(priced.manifest)
+        warn_of_unproven(priced.manifest, is_brief=True)
         _report_promises(priced, predictions, names, result)
     result.costs = thresholds.sweep(predictions, priced.manifest)
     if not is_dry_run:

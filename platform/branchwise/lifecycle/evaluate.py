@@ -16,7 +16,7 @@ from branchwise.lifecycle.judge import Champion, find_champion, judge
 from branchwise.lifecycle.menus import find_later_menus, restore_menus, use_own_menus
 from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.predictor import LocalPredictor, Predictor
-from branchwise.lifecycle.records import Data, find_trained_records, load_records
+from branchwise.lifecycle.records import Data, load_records, unseen
 from branchwise.lifecycle.report.page import Report, list_confident_errors
 from branchwise.lifecycle.results.evaluation import (
     CheckResult,
@@ -76,12 +76,11 @@ def build_evaluation(
         if out_of_scope := _out_of_scope(guard, predictions):
             evaluation.out_of_scope = out_of_scope
     if escalation := model.manifest.escalation:
-        own = [each.answer if each.own_answer is None else each.own_answer for each in predictions]
         evaluation.escalated = Escalations(
             to=escalation.to,
             below=escalation.below,
-            share=fmean(prediction.own_answer is not None for prediction in predictions),
-            accuracy=fmean(answer == each.gold for answer, each in zip(own, predictions, strict=True)),
+            share=fmean(prediction.is_escalated for prediction in predictions),
+            accuracy=fmean(prediction.is_right_alone for prediction in predictions),
         )
     return evaluation
 
@@ -114,16 +113,14 @@ def _out_of_scope(guard: Guard, predictions: list[Prediction]) -> OutOfScope | N
     options = guard.profile.topics.out_of_scope if guard.profile.topics else []
     if not any(is_out_of_scope(prediction.record, options) for prediction in predictions):
         return None
-    called_so = {
-        (id(each.record), each.turn) for each in predictions if each.question.outcomes[each.answer] in options
-    }
+    called_so = {prediction.state_key for prediction in predictions if prediction.answer_name in options}
     caught, handled, false_alarms = [], [], []
     states = one_for_each_state(predictions)
-    for each, warnings in zip(states, check_states(guard, states), strict=True):
+    for prediction, warnings in zip(states, check_states(guard, states), strict=True):
         kinds = [warning.type for warning in warnings]
-        if is_out_of_scope(each.record, options):
+        if is_out_of_scope(prediction.record, options):
             caught.append("off_topic" in kinds)
-            handled.append(bool(kinds) or (id(each.record), each.turn) in called_so)
+            handled.append(bool(kinds) or prediction.state_key in called_so)
         else:
             false_alarms.append("off_topic" in kinds)
     return OutOfScope(
@@ -136,7 +133,7 @@ def _out_of_scope(guard: Guard, predictions: list[Prediction]) -> OutOfScope | N
 
 def _explain_worst_errors(model: ResolvedModel, predictions: list[Prediction], predictor: Predictor) -> None:
     errors = list_confident_errors(predictions, metrics.tabulate(predictions, model.manifest.temperatures))
-    own = [error.prediction for error in errors if error.prediction.own_answer is None]
+    own = [error.prediction for error in errors if not error.prediction.is_escalated]
     short = [error for error in own if len(as_text(error.state)) <= MAX_EXPLAINED_CHARACTERS]
     if worst := short[: min(MAX_EXPLAINED_ERRORS, math.ceil(len(predictions) / PREDICTIONS_AN_EXPLANATION))]:
         for prediction, spans in zip(worst, predictor.explain(model, worst), strict=True):
@@ -171,9 +168,9 @@ def evaluate(
     letter_questions: int = letters.DEFAULT_QUESTIONS,
 ) -> Evaluation:
     """Measures the model. Given a folder, it also judges by the default policy and writes a report there."""
-    repeats = find_trained_records(model, records)
+    repeats = len(records) - len(unseen(records, model.states_known_to_either()))
     if repeats:
-        logger.warning("Warning: the model trained on %d of these %d states.", len(repeats), len(records))
+        logger.warning("Warning: the model trained on %d of these %d states.", repeats, len(records))
     if folder:
         folder.check_is_writable()
     rival = _find_rival(model) if folder else None
@@ -183,7 +180,7 @@ def evaluate(
     answered = None if repeats else predictions
     judgement = judge(model, records, load_policy(), rival, predictor, answered) if folder else None
     evaluation = with_baseline(model, predictions, predictor, error_rate, letter_questions, bool(folder))
-    evaluation.trained_on = len(repeats)
+    evaluation.trained_on = repeats
     if folder and judgement:
         judged_on = "the given records, under the default policy"
         page = Report.build(judgement, predictions, "the given records", judged_on, evaluation).html()

@@ -19,7 +19,7 @@ from branchwise.lifecycle.policy import Policy
 from branchwise.lifecycle.predictor import Predictor
 from branchwise.lifecycle.question_rules import judge_questions
 from branchwise.lifecycle.records import fair_records, pooled, unseen, validation_records
-from branchwise.lifecycle.report.sentences import CROSS_VALIDATED
+from branchwise.lifecycle.report.sentences import CROSS_VALIDATED, list_names
 from branchwise.lifecycle.results.versions import Rule
 from branchwise.lifecycle.rules import Judgement
 from branchwise.lifecycle.takeover import judge_takeover
@@ -158,12 +158,12 @@ def _write_notes(model: ResolvedModel, answered: list[Prediction], judged: list[
             f"{len(taught):,} more questions."
         )
         if unchecked:
-            yield f"It has no real held-out labels for {', '.join(map(repr, unchecked[:10]))}."
+            yield f"It has no real held-out labels for {list_names(unchecked)}."
     if folded := sum(prediction.is_cross_validated for prediction in judged):
         some = f"It trained on {folded:,} of the {len(judged):,} cases, so their answers are cross-validated."
         yield CROSS_VALIDATED if folded == len(judged) else some
     if model.manifest.escalation and judged:
-        share = sum(prediction.own_answer is not None for prediction in judged) / len(judged)
+        share = fmean(prediction.is_escalated for prediction in judged)
         yield f"It is judged together with {model.manifest.escalation.to}, which answered {share:.1%}."
 
 

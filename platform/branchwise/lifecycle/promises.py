@@ -49,7 +49,7 @@ def tabulate_answers(
             for number, row in enumerate(rows)
         }
         is_doubted_N[rows] = find_doubts(questions, decisions.winners_NQ, warnings)[:, 0] > 0
-    gold_N = np.array([columns[each.question.outcomes[each.gold]] for each in predictions], int)
+    gold_N = np.array([columns[prediction.gold_name] for prediction in predictions], int)
     return LabelledAnswers(outcomes, p_NK, gold_N, is_doubted_N)
 
 
@@ -147,7 +147,7 @@ def fit_pair(
         nonlocal best
         both = [each for case in cases for each in (case, larger[id(case)])]
         tops_N2 = np.reshape([math.exp(each.log_probabilities(temperatures).max()) for each in both], (-1, 2))
-        is_wrong_N2 = np.reshape([each.answer != each.gold for each in both], (-1, 2))
+        is_wrong_N2 = np.reshape([not each.is_right for each in both], (-1, 2))
         divisions = list_divisions(tops_N2, is_wrong_N2, np.array(find_escalated(model, cases, 0), bool))
         best = float(divisions.thresholds_T[::-1][divisions.failures_T[::-1].argmin()])
         return [fit_accuracy(target, divisions, used)]
@@ -156,10 +156,12 @@ def fit_pair(
     return promise, best if promise.threshold is None else promise.threshold
 
 
-def warn_of_unproven(manifest: Manifest) -> None:
+def warn_of_unproven(manifest: Manifest, is_brief: bool = False) -> None:
+    """`is_brief` is for a command whose result describes each promise."""
     for name, promise in manifest.promises:
         if promise.status != "proven":
             is_reviewed = promise.status == "unmet" and promise.kind != "accuracy"
+            sentence = f"It has not proven {promise.spell()}." if is_brief else promise.describe()
             logger.warning(
-                "Warning: %s: %s%s", name, promise.describe(), " Until then, all go to review." * is_reviewed
+                "Warning: %s: %s%s", name, sentence, " Until then, all go to review." * is_reviewed
             )

@@ -26,11 +26,8 @@ def _judge_pair(
 ) -> Iterator[Rule]:
     if limits.escalation_loss is None or not model.manifest.escalation:
         return
-    pair_N = np.array([each.answer == each.gold for each in predictions], float)
-    alone_N = np.array(
-        [(each.answer if each.own_answer is None else each.own_answer) == each.gold for each in predictions],
-        float,
-    )
+    pair_N = np.array([prediction.is_right for prediction in predictions], float)
+    alone_N = np.array([prediction.is_right_alone for prediction in predictions], float)
     noise = limits.standard_errors * standard_error(
         alone_N - pair_N, np.array([each.group for each in predictions])
     )

@@ -73,12 +73,6 @@ def find_dataset(fingerprint: str | None) -> Dataset | None:
     return Dataset(datasets / names[0]) if names else None
 
 
-def find_trained_records(model: ResolvedModel, records: SourcedRecords) -> list[str]:
-    """Returns the file and line of each record whose state the model trained on."""
-    seen = model.states_known_to_either()
-    return [place for place, record in records if record.is_among(seen)]
-
-
 def unseen(records: SourcedRecords, seen: set[int]) -> SourcedRecords:
     return [(place, record) for place, record in records if not record.is_among(seen)]
 
@@ -101,11 +95,9 @@ def make_fairness_test(model: ResolvedModel) -> Callable[[Record, LabelledQuesti
     return is_fair
 
 
-def fair_records(records: SourcedRecords, *models: ResolvedModel) -> SourcedRecords:
-    """Returns the records with only the questions on which each of the models can be judged."""
-    for model in models:
-        records = select_questions(records, make_fairness_test(model))
-    return records
+def fair_records(records: SourcedRecords, model: ResolvedModel) -> SourcedRecords:
+    """Returns the records with only the questions on which the model can be judged."""
+    return select_questions(records, make_fairness_test(model))
 
 
 def cross_validated_records(model: ResolvedModel, dataset: Dataset) -> SourcedRecords:

@@ -135,7 +135,7 @@ def standalone_rules(
     is_agreement = bool(list_teachers(predictions))
     figures = measured.model_dump() | {
         "real_labels": 0 if is_agreement else len(predictions),
-        "escalated": fmean(prediction.own_answer is not None for prediction in predictions),
+        "escalated": fmean(prediction.is_escalated for prediction in predictions),
         "accuracy_over_majority": round(measured.accuracy - measured.majority, 12),
         "calibration_questions": manifest.temperatures.questions,
         "needle_recall": checks["needle"].get("recall"),

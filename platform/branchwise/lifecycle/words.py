@@ -30,8 +30,8 @@ def read_predictions(
     """
     assert model.words and model.checkpoint
     distinct = one_for_each_state(predictions)
-    numbers = {(id(each.record), each.turn): number for number, each in enumerate(distinct)}
-    rows = [numbers[id(each.record), each.turn] for each in predictions]
+    numbers = {prediction.state_key: number for number, prediction in enumerate(distinct)}
+    rows = [numbers[prediction.state_key] for prediction in predictions]
     states = [each.state for each in distinct]
     logits_SR, is_familiar_S = model.words.read(states)
     is_familiar_S[list(model.guard.check(states)) if model.guard else []] = False

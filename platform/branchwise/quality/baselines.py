@@ -13,7 +13,7 @@ from branchwise.quality.results import BaselineGap
 def measure_gap(predictions: Sequence[Prediction], are_right: Sequence[bool | None]) -> BaselineGap | None:
     """`are_right` are the baseline's verdicts, with None where it was not asked."""
     pairs = zip(predictions, are_right, strict=True)
-    both = [(each.answer == each.gold, right, each.group) for each, right in pairs if right is not None]
+    both = [(each.is_right, right, each.group) for each, right in pairs if right is not None]
     if not both:
         return None
     own_N, theirs_N, groups_N = np.array(both, np.int64).T

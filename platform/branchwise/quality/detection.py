@@ -20,8 +20,8 @@ def _find_commonest(names_N: np.ndarray) -> str:
 
 def measure_detection(predictions: Sequence[Prediction], actions: Sequence[str] | None) -> Detection:
     """Counts what callers would get: the `actions`, or without costs the most probable answers."""
-    labels_N = np.array([each.question.outcomes[each.gold] for each in predictions])
-    answers_N = np.array([each.question.outcomes[each.answer] for each in predictions])
+    labels_N = np.array([prediction.gold_name for prediction in predictions])
+    answers_N = np.array([prediction.answer_name for prediction in predictions])
     actions_N = np.array(actions) if actions else answers_N
     is_reviewed_N = (actions_N == REVIEW) & bool(actions)
     given_N = np.where(is_reviewed_N, answers_N, actions_N)
@@ -58,11 +58,8 @@ def measure_detection(predictions: Sequence[Prediction], actions: Sequence[str] 
         name for name in cases if len(menus) == 1 and cases[name] < RARE_SHARE * len(labels_N) / len(outcomes)
     ]
     if detection.other_cases and (detection.gives_one_answer or not detection.is_measured):
-        rare = [
-            _find_commonest(
-                labels_N[labels_N != (meant if detection.is_measured and not actions else commonest)]
-            )
-        ]
+        fallback = meant if detection.is_measured and not actions else commonest
+        rare = [_find_commonest(labels_N[labels_N != fallback])]
     if rare:
         detection.rare = name = min(rare, key=lambda name: (hits[name] / cases[name], -cases[name]))
         detection.rare_cases, detection.rare_found = cases[name], hits[name]

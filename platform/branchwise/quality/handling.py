@@ -60,5 +60,5 @@ def handled_by_costs(predictions: Sequence[Prediction], tier: Tier, known: Known
     acted = [pair for pair in zip(predictions, actions, strict=False) if pair[1] != REVIEW]
     if not actions or any(action not in each.question.outcomes for each, action in acted):
         return None
-    wrong = sum(action != each.question.outcomes[each.gold] for each, action in acted)
+    wrong = sum(action != prediction.gold_name for prediction, action in acted)
     return Handled(len(predictions), len(acted), wrong, len({each.group for each, _ in acted}))

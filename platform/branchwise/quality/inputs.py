@@ -69,9 +69,9 @@ class SparseInputs:
         self._transposed = self._matrix.T.tocsr()
         self.width = len(hashes) + 1
 
-    @classmethod
+    @staticmethod
     def commonest(
-        cls, matrix: sparse.csr_array, is_training: np.ndarray, limit: int, min_rows: int = 1
+        matrix: sparse.csr_array, is_training: np.ndarray, limit: int, min_rows: int = 1
     ) -> tuple[sparse.csr_array, np.ndarray, np.ndarray]:
         """Returns the columns that most training rows have, with their hashes and how many rows that is."""
         hashes, counts = np.unique(matrix[is_training].indices, return_counts=True)

@@ -57,9 +57,9 @@ class Audit(BaseModel):
 
     def is_broken(self, allowed: float, confidence: float) -> bool:
         """Whether it shows that more than the allowed share differs."""
-        periods_M = np.arange((self.checked - 1) // CASES_A_PERIOD + 1)[-MAX_PERIODS:]
         if not self.recent:
             return False
+        periods_M = np.arange((self.checked - 1) // CASES_A_PERIOD + 1)[-MAX_PERIODS:]
         periods = np.array(self.recent) // CASES_A_PERIOD - periods_M[0]
         failures_M = np.bincount(periods[periods >= 0], minlength=len(periods_M))
         cases_M = np.minimum(self.checked - periods_M * CASES_A_PERIOD, CASES_A_PERIOD)

@@ -54,7 +54,7 @@ class Prediction:
     is_vouched: bool = False
     """Whether the words are sure of all their questions about the state, so that its topic is not judged."""
     later_warnings: Sequence[StateWarning] = ()
-    """What that tier's guard said of the state."""
+    """What a later tier's guard said of the state."""
     words_is_right: bool | None = None
     """Whether the bag-of-words baseline answered rightly. None where it was not asked."""
     is_cross_validated: bool = False
@@ -75,6 +75,32 @@ class Prediction:
     @property
     def state(self) -> Any:
         return self.record.state[: self.turn] if self.turn else self.record.state
+
+    @property
+    def state_key(self) -> tuple[int, int | None]:
+        """Equal for the answers about one state, while their record lives."""
+        return id(self.record), self.turn
+
+    @property
+    def gold_name(self) -> str:
+        return self.question.outcomes[self.gold]
+
+    @property
+    def answer_name(self) -> str:
+        return self.question.outcomes[self.answer]
+
+    @property
+    def is_right(self) -> bool:
+        return self.answer == self.gold
+
+    @property
+    def is_escalated(self) -> bool:
+        return self.own_answer is not None
+
+    @property
+    def is_right_alone(self) -> bool:
+        """Whether the small model's answer is right, even if a larger one took its place."""
+        return self.own_answer == self.gold if self.is_escalated else self.is_right
 
     @property
     def is_by_words(self) -> bool:
@@ -177,4 +203,4 @@ def group_by(predictions: Iterable[Prediction], key: Callable[[Prediction], Any]
 
 
 def one_for_each_state(predictions: Iterable[Prediction]) -> list[Prediction]:
-    return list({(id(prediction.record), prediction.turn): prediction for prediction in predictions}.values())
+    return list({prediction.state_key: prediction for prediction in predictions}.values())

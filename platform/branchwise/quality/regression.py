@@ -126,7 +126,8 @@ def solve_at_best_penalty(problem: Problem, folds: Folds) -> tuple[Solution, flo
     def judge(solution: Solution) -> Tensor:
         logits = folds.take_held_out(solution.logits_NFK)
         return min(
-            (folds.judge(logits / heat) for heat in _TEMPERATURES), key=lambda losses: float(losses.sum())
+            (folds.judge(logits / temperature) for temperature in _TEMPERATURES),
+            key=lambda losses: float(losses.sum()),
         )
 
     best, chosen = problem.solve(PENALTIES[0], ITERATIONS), PENALTIES[0]

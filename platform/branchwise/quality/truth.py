@@ -43,4 +43,4 @@ def select_judged_records(records: SourcedRecords) -> SourcedRecords:
 
 
 def share_right(predictions: Sequence[Prediction]) -> float:
-    return sum(prediction.answer == prediction.gold for prediction in predictions) / len(predictions)
+    return sum(prediction.is_right for prediction in predictions) / len(predictions)

@@ -48,6 +48,4 @@ def _find_source(checkpoint: Path) -> Source | None:
     if not (checkpoint / RECIPE).is_file():
         return None
     recipe = RECIPE_FORMAT.read(KeptRecipe, checkpoint / RECIPE)
-    if len({source.task or recipe.name for source in recipe.sources}) != 1 or not recipe.sources[0].questions:
-        return None
-    return next((source for source in recipe.sources if not source.decisions), recipe.sources[0])
+    return recipe.sources[0] if recipe.reads_one_table else None

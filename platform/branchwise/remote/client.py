@@ -46,10 +46,10 @@ async def back_off(failures: int) -> None:
 class Client:
     """An open connection. It says so when the endpoint keeps it waiting."""
 
-    def __init__(self, settings: Endpoint, session: aiohttp.ClientSession) -> None:
-        self._settings = settings
+    def __init__(self, endpoint: Endpoint, session: aiohttp.ClientSession) -> None:
+        self._endpoint = endpoint
         self._session = session
-        self._model = settings.model or SDK_DEFAULT_MODEL
+        self._model = endpoint.model or SDK_DEFAULT_MODEL
         self._next_call = 0.0
         self._paused_until = 0.0
         self._answered = 0
@@ -57,12 +57,12 @@ class Client:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, settings: Endpoint) -> AsyncIterator[Self]:
-        async with open_session(settings) as session:
-            client = cls(settings, session)
+    async def open(cls, endpoint: Endpoint) -> AsyncIterator[Self]:
+        async with open_session(endpoint) as session:
+            client = cls(endpoint, session)
             reporting = asyncio.create_task(client._report_stalls())
             try:
-                if not settings.model:
+                if not endpoint.model:
                     client._model = await client._find_default_model()
                 yield client
             finally:
@@ -79,7 +79,7 @@ class Client:
                 logger.warning("Still waiting: the teacher has given no answer for %g s.%s", silent, last)
 
     async def list_models(self) -> list[dict[str, Any]] | Failure:
-        reply = await self._send("GET", "models", None, min(MAX_LISTING_SECONDS, self._settings.timeout))
+        reply = await self._send("GET", "models", None, min(MAX_LISTING_SECONDS, self._endpoint.timeout))
         if isinstance(reply, Failure):
             return reply
         with suppress(ValueError, LookupError, TypeError, RecursionError):
@@ -92,13 +92,8 @@ class Client:
         listed = await self.list_models()
         cards = {} if isinstance(listed, Failure) else {card["name"]: card["description"] for card in listed}
         names = [name for name in cards if not name.startswith("jev")]
-        return str(
-            [
-                *(name for name in names if cards[name] == cards.get(SDK_DEFAULT_MODEL)),
-                *names,
-                SDK_DEFAULT_MODEL,
-            ][0]
-        )
+        default = cards.get(SDK_DEFAULT_MODEL)
+        return str(max(names, key=lambda name: cards[name] == default, default=SDK_DEFAULT_MODEL))
 
     async def _send(
         self, method: str, route: str, body: bytes | None, seconds: float, headers: Mapping[str, str] = {}
@@ -106,7 +101,7 @@ class Client:
         try:
             async with self._session.request(
                 method,
-                f"{self._settings.url}/v1/{route}",
+                f"{self._endpoint.url}/v1/{route}",
                 data=body,
                 headers={"Content-Type": "application/json", **headers} if body else None,
                 timeout=aiohttp.ClientTimeout(seconds),
@@ -128,11 +123,11 @@ class Client:
     async def _wait_for_a_turn(self) -> None:
         while (wait := max(self._next_call, self._paused_until) - time.monotonic()) > 0:
             await asyncio.sleep(wait)
-        self._next_call = time.monotonic() + 1 / (self._settings.rate or math.inf)
+        self._next_call = time.monotonic() + 1 / (self._endpoint.rate or math.inf)
 
     async def call_once(self, request: Request, headers: Mapping[str, str] = {}) -> Response | Failure:
         body = request.model_copy(update={"model": self._model}).model_dump_json().encode()
-        reply = await self._send("POST", "systemone", body, self._settings.timeout, headers)
+        reply = await self._send("POST", "systemone", body, self._endpoint.timeout, headers)
         return reply if isinstance(reply, Failure) else read_reply(*reply, request)
 
     async def call(self, request: Request, attempts: int = 1) -> Response | Failure:

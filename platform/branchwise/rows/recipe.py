@@ -35,6 +35,12 @@ class KeptRecipe(BaseModel):
     too_long: TooLong = "reject"
     redact: dict[str, str] = {}
 
+    @property
+    def reads_one_table(self) -> bool:
+        """Whether it has one task, whose columns make the requests."""
+        tasks = {source.task or self.name for source in self.sources}
+        return len(tasks) == 1 and bool(self.sources[0].questions)
+
 
 def choose_source(sources: Sequence[Source]) -> Source:
     """Returns the one of a task's sources whose columns and questions are used."""

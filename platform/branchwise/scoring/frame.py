@@ -12,7 +12,7 @@ from branchwise.contract.schema import validated
 from branchwise.errors import InputError
 from branchwise.loading.loaded import LoadedModel
 from branchwise.loading.resolve import ResolvedModel
-from branchwise.rows.columns import find, is_template
+from branchwise.rows.columns import find
 from branchwise.rows.reader import RowReader
 from branchwise.rows.recipe import ASKING_KEYS, RECIPE_FORMAT, KeptRecipe, choose_source
 from branchwise.rows.row import Row, Wanted, typed_row
@@ -31,7 +31,7 @@ def _unwrapped(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
-def _lacks(frame: pandas.DataFrame, columns: Sequence[str]) -> list[str]:
+def _find_lacking(frame: pandas.DataFrame, columns: Sequence[str]) -> list[str]:
     lacking = []
     for column in columns:
         try:
@@ -45,16 +45,17 @@ def _as_asked(model: ResolvedModel, frame: pandas.DataFrame) -> tuple[KeptRecipe
     """Returns the recipe that reads the frame, and the frame with the columns that this one needs."""
     file = model.checkpoint.folder / RECIPE if model.checkpoint else None
     recipe = RECIPE_FORMAT.read(KeptRecipe, file) if file and file.is_file() else KeptRecipe()
-    sources, recipe.sources = recipe.sources, KeptRecipe().sources
+    sources = recipe.sources if recipe.reads_one_table else []
+    recipe.sources = KeptRecipe().sources
     columns = list(frame.columns)
     if "state" in columns and ("questions" in columns or "x_ask" in columns):
         return recipe, frame
     is_one_text = len(columns) == 1 and not pandas.api.types.is_numeric_dtype(frame.dtypes.iloc[0])
     text = columns[0] if is_one_text else None
-    if len({source.task or recipe.name for source in sources}) == 1 and sources[0].questions:
+    if sources:
         source = validated(Source, choose_source(sources).model_dump(include=ASKING_KEYS - {"function"}))
         recipe.sources = [source]
-        lacking = _lacks(frame, source.asking_columns)
+        lacking = _find_lacking(frame, source.asking_columns)
         if text is not None and lacking == [source.state]:
             return recipe, frame.rename(columns={text: source.state})
         if lacking:
@@ -89,8 +90,8 @@ def score_frame(loaded: LoadedModel, frame: pandas.DataFrame) -> pandas.DataFram
     scorer = RowScorer(loaded, recipe, RowReader(recipe, source))
     names = Wanted(source.asking_columns, others=not source.questions).select(list(frame.columns))
     text = None  # the column that is the whole state
-    if isinstance(source.state, str) and not (source.turns or is_template(source.state)):
-        name, path = find(source.state, tuple(frame.columns))
+    if source.text_column:
+        name, path = find(source.text_column, tuple(frame.columns))
         text = None if path else name
 
     def score(start: int) -> pyarrow.Table:
