@@ -55,7 +55,9 @@ def _read_requests(path: Path) -> list[Any]:
 @number_option("--seconds", click.FloatRange(0, 3600, min_open=True), 10.0, "At each rate.")
 @number_option("--max-rate", click.FloatRange(0, min_open=True), 2000.0)
 @click.option(
-    "--cached", is_flag=True, help="Repeat the states exactly. By default each gets a new first word."
+    "--cached",
+    is_flag=True,
+    help="Repeat the states exactly. By default, all that reach the backbone get a new word.",
 )
 @json_option
 def bench(

@@ -14,6 +14,7 @@ Action = Annotated[str | None, Field(exclude_if=lambda action: action is None)]
 
 AnsweredBy = Annotated[str | None, Field(exclude_if=lambda name: name is None)]
 """Who gave the answer, where a version has a words tier or escalates."""
+WORDS_SUFFIX = ":words"
 
 EscalationReason = Literal[
     "unsure", "off_topic", "unfamiliar", "untrained", "audit", "withdrawn", "unavailable"

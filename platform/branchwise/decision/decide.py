@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from branchwise.contract.answers import StateWarning
+from branchwise.contract.answers import WORDS_SUFFIX, StateWarning
 from branchwise.contract.costs import REVIEW
 from branchwise.decision.batch import REASONS, Decisions, Note
 from branchwise.decision.guard import Guard
@@ -19,8 +19,6 @@ from branchwise.decision.questions import PreparedQuestions
 from branchwise.decision.words import Words
 from branchwise.errors import BranchwiseError
 from branchwise.formats.manifest import Calibration
-
-WORDS_SUFFIX = ":words"
 
 
 @dataclass(frozen=True)

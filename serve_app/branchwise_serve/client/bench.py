@@ -12,6 +12,7 @@ from typing import Any
 import aiohttp
 import numpy as np
 
+from branchwise.contract.answers import WORDS_SUFFIX
 from branchwise.errors import BranchwiseError
 from branchwise.remote.trust import explain_distrust
 from branchwise_serve.client.http import Benchmark, RateTrial
@@ -20,13 +21,28 @@ TOLERATED_FAILURES = 0.01
 MIN_REQUESTS = 20
 CLOSE_ENOUGH = 1.15
 REPLY_SECONDS = 30
+# If the words answer none of so many requests, the model is taken to have no words tier.
+MAX_TRIES_FOR_WORDS = 10
 
 
 def _uncached(state: Any) -> Any:
     mark = uuid.uuid4().hex[:4]
-    if isinstance(state, dict):
-        return {mark: 0, **state}
-    return [mark, *state] if isinstance(state, list) else f"{mark} {state}"
+    if not isinstance(state, dict):
+        return [mark, *state] if isinstance(state, list) else f"{mark} {state}"
+    # A trained model reads a new key last, so its cache would still hold the others.
+    texts = [key for key, value in state.items() if isinstance(value, str | list | dict)]
+    longest = sorted(texts, key=lambda key: len(str(state[key])))[-1:]
+    return {mark: 0, **state} | {key: _uncached(state[key]) for key in longest}
+
+
+def _is_from_words(reply: str) -> bool:
+    """Whether the words tier alone gave the reply, which may be any server's."""
+    try:
+        response = json.loads(reply)
+        authors = [answer["x_model"] for answer in response["answers"].values()]
+        return not response["usage"]["input_tokens"] and all(name.endswith(WORDS_SUFFIX) for name in authors)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return False
 
 
 class Load:
@@ -36,8 +52,9 @@ class Load:
         self, url: str, key: str | None, requests: Sequence[Mapping[str, Any]], is_cached: bool
     ) -> None:
         self._url = f"{url}/v1/systemone"
-        self._requests = itertools.cycle(requests)
-        self._is_cached = is_cached
+        self._requests = requests
+        self._turns = itertools.cycle(range(len(requests)))
+        self._unchanged = set(range(len(requests)) if is_cached else ())
         self._headers = {"Content-Type": "application/json"}
         if key:
             self._headers["Authorization"] = f"Bearer {key}"
@@ -49,10 +66,26 @@ class Load:
 
     async def send(self, session: aiohttp.ClientSession, due: float | None = None) -> tuple[int, float, str]:
         """Sends one request. Returns the status (0 for none), the seconds since it was due, and the reply."""
-        request = next(self._requests)
-        due = due or time.monotonic()
-        state = request["state"] if self._is_cached else _uncached(request["state"])
-        body = json.dumps({**request, "state": state})
+        number = next(self._turns)
+        request = self._requests[number]
+        if number not in self._unchanged:
+            request = {**request, "state": _uncached(request["state"])}
+        return await self._post(session, request, due or time.monotonic())
+
+    async def find_easy(self, session: aiohttp.ClientSession) -> None:
+        """Leaves as they are the requests that the words answer. No cache helps those, and a new word would
+        send them to the backbone."""
+        for number, request in enumerate(self._requests):
+            if number in self._unchanged or (number >= MAX_TRIES_FOR_WORDS and not self._unchanged):
+                return
+            _, _, reply = await self._post(session, request, time.monotonic())
+            if _is_from_words(reply):
+                self._unchanged.add(number)
+
+    async def _post(
+        self, session: aiohttp.ClientSession, request: Mapping[str, Any], due: float
+    ) -> tuple[int, float, str]:
+        body = json.dumps(request)
         try:
             async with session.post(self._url, data=body, allow_redirects=False) as response:
                 text = await response.text(errors="replace")
@@ -98,6 +131,7 @@ async def find_rate(
                 f"One request alone takes {1000 * alone:.0f} ms, over the target of {latency_ms:g}."
             )
 
+        await load.find_easy(session)
         trials: list[RateTrial] = []
         held = 0.0
         failed = None

@@ -13,8 +13,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 from pydantic_core import to_json
 
-from branchwise.contract.answers import Wire, get_probabilities
-from branchwise.decision.decide import WORDS_SUFFIX
+from branchwise.contract.answers import WORDS_SUFFIX, Wire, get_probabilities
 from branchwise_serve.messages import Answered, list_warnings
 from branchwise_serve.observability.canary import Comparison
 from branchwise_serve.observability.figures import QUEUE_REPORT_SECONDS, Figures
