@@ -18,6 +18,7 @@ from branchwise.loading.large import loading_large, prepare_large
 from branchwise.loading.loaded import LoadedModel, Prepared, collector_paused
 from branchwise.loading.onnx import open_onnx
 from branchwise.loading.resolve import ResolvedModel, fetch_model
+from branchwise.model.onnx import HEAD
 from branchwise.model.spec import EngineSettings, Precision
 from branchwise.storage.location import Location
 
@@ -38,8 +39,9 @@ def _open(model: str | Path) -> ResolvedModel:
     ref = parse_ref(model)
     if isinstance(ref, FolderRef):
         location = Location.at(ref.folder)
-        if location.is_path and (Path(str(location)) / ONNX_EXPORT).is_file():
-            return open_onnx(Path(str(location)))
+        folder = Path(str(location))
+        if location.is_path and any((folder / name).is_file() for name in (ONNX_EXPORT, HEAD)):
+            return open_onnx(folder)
     if not find_spec("torch"):
         raise InputError(
             f"{model} is not a folder that `branchwise models export --onnx` wrote, and the small runtime "

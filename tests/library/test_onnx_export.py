@@ -171,3 +171,6 @@ def test_only_decider_takes_an_export_and_only_a_whole_one(stored, tmp_path):
     (folder / "onnx.json").write_text('{"format_version": 99}')
     with pytest.raises(InputError, match="format version 99"):
         Decider.load(folder)
+    (folder / "onnx.json").unlink()
+    with pytest.raises(InputError, match=r"damaged: onnx\.json is missing"):
+        Decider.load(folder)

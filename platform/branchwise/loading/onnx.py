@@ -33,6 +33,8 @@ class OnnxModel(ResolvedModel):
 
 
 def open_onnx(folder: Path) -> OnnxModel:
+    if not (folder / ONNX_EXPORT).is_file():
+        raise InputError(f"{folder} is damaged: {ONNX_EXPORT} is missing. Copy it again from its source.")
     export = ONNX_FORMAT.read(OnnxExport, folder / ONNX_EXPORT)
     # Other files may lie beside it, as in the folder of a deployed function.
     checksums.verify(folder, str(folder), allows_others=True)
