@@ -1,7 +1,7 @@
 """The errors that a caller may want to tell apart. Each message names the cause and the mend."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -28,6 +28,11 @@ def suggest(word: str, known: Iterable[str], max_listed: int = 12) -> str:
         return f"Did you mean {nearest[0]!r}?"
     listed = ", ".join(repr(name) for name in names[:max_listed])
     return f"Use one of {listed}{', ...' if len(names) > max_listed else '.'}"
+
+
+def join_first(shown: Sequence[str], total: int) -> str:
+    """Lists the first few of some names, and counts the rest."""
+    return ", ".join(shown) + (f" and {total - len(shown):,} more" if total > len(shown) else "")
 
 
 def first_line(error: BaseException) -> str:

@@ -12,6 +12,7 @@ from branchwise.contract.records import LabelledChoice, Record, as_outcome
 from branchwise.contract.requests import MAX_OPTIONS, Choice, Noul, Score
 from branchwise.contract.taxonomy import conform_question
 from branchwise.contract.trained import MAX_QUESTIONS, TrainedQuestion
+from branchwise.errors import join_first
 from branchwise.formats.decision_log import Decision, LoggedAnswer, Received
 from branchwise.formats.erasures import LIVE_TASK
 from branchwise.rows.values import TRUTH, label_key
@@ -150,8 +151,8 @@ class OutcomeCounts:
 
 def name_commonest(counts: Counter[str]) -> str:
     """Returns the commonest names with their counts, for a message."""
-    named = ", ".join(f"{name[:60]!r} ({count:,})" for name, count in counts.most_common(MAX_NAMED))
-    return named + (f" and {len(counts) - MAX_NAMED:,} more" if len(counts) > MAX_NAMED else "")
+    shown = [f"{name[:60]!r} ({count:,})" for name, count in counts.most_common(MAX_NAMED)]
+    return join_first(shown, len(counts))
 
 
 def _label_question(answer: LoggedAnswer, known: KnownOutcome) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from branchwise.contract.requests import Question, QuestionsDocument, content_js
 from branchwise.contract.taxonomy import Taxonomy, Translation
 from branchwise.contract.trained import Match, get_wording, menu_likeness
 from branchwise.decision.layout import InWords, QuestionLayout, Standing
-from branchwise.errors import InputError, suggest
+from branchwise.errors import InputError, join_first, suggest
 from branchwise.formats.manifest import Manifest
 
 MAX_REMEMBERED_SETS = 256
@@ -271,5 +271,4 @@ class KnownQuestions:
 
 
 def _named(options: Sequence[str]) -> str:
-    listed = ", ".join(repr(name[:60]) for name in options[:_MAX_NAMED])
-    return listed + (f" and {len(options) - _MAX_NAMED} more" if len(options) > _MAX_NAMED else "")
+    return join_first([repr(name[:60]) for name in options[:_MAX_NAMED]], len(options))

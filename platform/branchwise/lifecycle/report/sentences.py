@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from branchwise.errors import join_first
 from branchwise.lifecycle.results.evaluation import Evaluation, QuestionMetrics
 from branchwise.quality.results import Detection
 
@@ -20,14 +21,10 @@ _BASELINES = {
 
 
 def list_names(names: Sequence[str]) -> str:
-    more = f" and {len(names) - MAX_NAMES:,} more" if len(names) > MAX_NAMES else ""
-    return (
-        ", ".join(
-            repr(name if len(name) <= MAX_NAME_LENGTH else f"{name[:MAX_NAME_LENGTH]}…")
-            for name in names[:MAX_NAMES]
-        )
-        + more
+    shown = (
+        name if len(name) <= MAX_NAME_LENGTH else f"{name[:MAX_NAME_LENGTH]}…" for name in names[:MAX_NAMES]
     )
+    return join_first(list(map(repr, shown)), len(names))
 
 
 def _quote(*answers: str) -> str:
