@@ -89,6 +89,7 @@ def _costs(result: CostsResult) -> None:
 
 
 def _print_costs(sweeps: Sequence[CostSweep]) -> None:
+    sweeps = [sweep for sweep in sweeps if not sweep.promised]
     if not sweeps:
         return
     rows: list[Sequence[Any]] = [

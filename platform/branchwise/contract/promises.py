@@ -94,8 +94,9 @@ class Promise(Target):
         if self.status == "estimated":
             count = f"about {self.more_labels:,} " if self.more_labels else ""
             return (
-                f"Its threshold for {target} is only an estimate, and not a promise. That takes {count}new "
-                "labelled rows as DATA, or the same target in the recipe, which then holds rows out for it."
+                f"Its threshold for {target} is only an estimate, and not a promise. That takes {count}"
+                "labelled rows that the model has not seen, as DATA, or the same target in the recipe, which "
+                "then holds rows out for it."
             )
         more = f"That takes about {self.more_labels or 0:,} more labelled rows that chose nothing else."
         if not self.more_labels:

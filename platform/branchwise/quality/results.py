@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pydantic import Field
 from typing_extensions import TypedDict  # pydantic refuses that of Python 3.11
 
 from branchwise.contract.results import Interval, Result
@@ -151,6 +152,8 @@ class CostSweep(Result):
     """The cost of always taking the same action, the best one."""
     actions: dict[str, float]
     """The share of decisions that took each action."""
+    promised: bool = Field(default=False, exclude_if=lambda is_so: not is_so)
+    """Whether promises choose the actions. The costs then only mirror the error rate, and are not yours."""
     probability_of: str | None = None
     """With two answers, the one whose probability `bands` and `threshold` refer to."""
     bands: list[dict[str, Any]] = []

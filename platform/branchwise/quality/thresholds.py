@@ -158,6 +158,7 @@ def _sweep(policy: ActionPolicy, predictions: Sequence[Prediction], manifest: Ma
     groups_N = np.array([prediction.group for prediction in predictions])
     result = CostSweep(
         question=policy.name,
+        promised=bool(policy.promises),
         questions=len(predictions),
         cost=float(paid_N.mean()),
         interval=bootstrap_mean(paid_N, groups_N),

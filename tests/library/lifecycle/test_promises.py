@@ -113,6 +113,7 @@ def test_rows_that_calibrated_it_prove_nothing_until_calibration_sets_them_aside
     printed = CliRunner().invoke(thresholds, [model, str(write()), "--min-recall", "round=no:0.8"]).stdout
     assert stored(model).status == "estimated" and "It has not proven a recall of 80%" in caplog.text
     assert printed.count("only an estimate") == 1 and "only an estimate" not in caplog.text
+    assert "costs of" not in printed
     evaluation = calibrate(model, write())
     assert stored(model).status == "proven" and 70 < evaluation.questions < 130
     assert 0.5 < stored(model).cases / labels.sum() < 0.8
