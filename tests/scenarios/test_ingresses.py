@@ -39,13 +39,13 @@ def pair(backbone, tmp_path_factory):
     """Two ingresses and two replicas, on an alias whose model has three versions."""
     folder = tmp_path_factory.mktemp("pair")
     versions = [
-        import_version(Registry(), save_checkpoint(folder / str(seed), backbone, "pair", seed)).uri
+        import_version(Registry(), save_checkpoint(folder / str(seed), backbone, "twins", seed)).uri
         for seed in range(3)
     ]
     point(versions[0])
     (folder / "keys").write_text(f"{KEY}\nlimited 10\n")
     options = ["--min-ingresses", 2, "--min-replicas", 2, "--keys", folder / "keys", "--log", folder / "log"]
-    with endpoint(folder, "models:/pair@champion", *options) as (url, process):
+    with endpoint(folder, "models:/twins@champion", *options) as (url, process):
         yield SimpleNamespace(url=url, process=process, versions=versions, folder=folder)
 
 
@@ -81,7 +81,7 @@ def test_a_canarys_figures_are_both_ingresses(pair, capsys):
         return {status(pair.url)["models"][0]["canary"]["candidate"]["requests"] for _ in range(10)}
 
     wait_for(lambda: requests() == {30}, 30)
-    command(capsys, "models", "canary", "pair", "--stop")
+    command(capsys, "models", "canary", "twins", "--stop")
 
 
 def test_a_version_stays_for_an_ingress_that_still_uses_it_and_the_log_has_the_whole_wait(pair):
@@ -112,7 +112,7 @@ def test_a_version_stays_for_an_ingress_that_still_uses_it_and_the_log_has_the_w
     (line,) = [
         one for one in logged(pair) if one.get("request_id") == response.headers["x-typesafe-request-id"]
     ]
-    assert (line["model"], line["ms"] > 1000 * waited - 100) == ("pair/1", True)
+    assert (line["model"], line["ms"] > 1000 * waited - 100) == ("twins/1", True)
 
 
 def test_a_busy_ingress_gets_company_and_no_call_fails_when_that_leaves(backbone, tmp_path):
