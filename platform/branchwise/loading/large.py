@@ -67,7 +67,7 @@ def _ticking(title: str) -> Iterator[None]:
 
 
 def prepare_large(model: ResolvedModel, precision: Precision) -> list[str]:
-    """Downloads the large ones of a model and its larger model, with progress. Returns their names."""
+    """Downloads the model and the one that it escalates to, where they are large. Returns those names."""
     tiers = [model]
     with suppress(InputError):  # whoever loads the larger model reports its faults
         tiers += filter(None, [model.larger()])

@@ -153,7 +153,7 @@ class CostSweep(Result):
     actions: dict[str, float]
     """The share of decisions that took each action."""
     promised: bool = Field(default=False, exclude_if=lambda is_so: not is_so)
-    """Whether promises choose the actions. The costs then only mirror the error rate, and are not yours."""
+    """Whether promises choose the actions. If so, the costs are derived from the promised error rate."""
     probability_of: str | None = None
     """With two answers, the one whose probability `bands` and `threshold` refer to."""
     bands: list[dict[str, Any]] = []

@@ -30,9 +30,11 @@ def _uncached(state: Any) -> Any:
     if not isinstance(state, dict):
         return [mark, *state] if isinstance(state, list) else f"{mark} {state}"
     # A trained model reads a new key last, so its cache would still hold the others.
-    texts = [key for key, value in state.items() if isinstance(value, str | list | dict)]
-    longest = sorted(texts, key=lambda key: len(str(state[key])))[-1:]
-    return {mark: 0, **state} | {key: _uncached(state[key]) for key in longest}
+    marked = {mark: 0, **state}
+    if texts := [key for key, value in state.items() if isinstance(value, str | list | dict)]:
+        longest = max(texts, key=lambda key: len(str(state[key])))
+        marked[longest] = _uncached(state[longest])
+    return marked
 
 
 def _is_from_words(reply: str) -> bool:
@@ -73,8 +75,10 @@ class Load:
         return await self._post(session, request, due or time.monotonic())
 
     async def find_easy(self, session: aiohttp.ClientSession) -> None:
-        """Leaves as they are the requests that the words answer. No cache helps those, and a new word would
-        send them to the backbone."""
+        """Finds the requests that the words tier answers, so that they are sent unchanged.
+
+        No cache helps those, and a new word would send them to the backbone.
+        """
         for number, request in enumerate(self._requests):
             if number in self._unchanged or (number >= MAX_TRIES_FOR_WORDS and not self._unchanged):
                 return

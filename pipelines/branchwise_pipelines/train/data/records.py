@@ -109,7 +109,7 @@ class TrainingRecords:
     def split_shards(self, rows: Sequence[int]) -> list[list[int]]:
         """Deals the rows at random into as few shards as an exact fit can hold.
 
-        A group stays in one shard. Its held-out rows would else be answered by a head that had trained on it.
+        A group stays in one shard, so that no head answers held-out rows of a group that it has trained on.
         """
         sample = self.records(rows[:100])
         characters = len(rows) * sum(len(str(record.prefixes())) for record in sample) // len(sample)
